@@ -1,0 +1,120 @@
+"""The server's limits, and the budget that holds one request to them.
+
+Code calls `check` and `spend` before it allocates or loops. Outside a server no budget is
+active, and both do nothing.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+
+from opserve_schema.errors import TooLarge
+
+MIB = 1 << 20
+GIB = 1 << 30
+ELEMENT_WORK = 100  # an element outside convolution, in multiplies or adds
+OBJECT_BYTES = 64  # a small Python object and the pointer to it
+
+
+class Limits(BaseModel):
+    """What one request may ask for."""
+
+    model_config = ConfigDict(defer_build=True)
+
+    max_body_bytes: PositiveInt = Field(256 * MIB, description="A body, after decompression.")
+    max_json_bytes: PositiveInt = Field(32 * MIB, description="The JSON part of a body.")
+    max_json_containers: PositiveInt = Field(
+        1_000_000, description="Lists and objects in a JSON request or reply."
+    )
+    max_reply_values: PositiveInt = Field(16_000_000, description="Values in a JSON reply.")
+    max_request_bytes: PositiveInt = Field(
+        GIB, description="Memory of one request: results, live intermediates and scratch."
+    )
+    max_work: PositiveInt = Field(
+        10**12, description="Operations of one request; an element outside conv counts 100."
+    )
+    max_rank: PositiveInt = Field(8, description="Axes of a tensor.")
+    max_size: PositiveInt = Field(2**31 - 1, description="Each size, stride, dilation and pad.")
+    max_tensors: PositiveInt = Field(10_000, description="Tensors or features, in or out.")
+    max_steps: PositiveInt = Field(1_000, description="Steps of a pipeline.")
+    max_upload_bytes: PositiveInt = Field(2 * GIB, description="A TFRecord upload.")
+    max_decompressed_bytes: PositiveInt = Field(16 * GIB, description="The same, decompressed.")
+    max_record_bytes: PositiveInt = Field(256 * MIB, description="One record of a file.")
+    max_records: PositiveInt = Field(100_000_000, description="Records of a file.")
+    max_keys: PositiveInt = Field(10_000, description="Distinct feature keys.")
+
+
+class Budget:
+    """The memory that a request holds and the work that it has done."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.limits = limits
+        self.memory = 0
+        self.work = 0
+
+    def check(self, limit: str, amount: int, what: str) -> None:
+        allowed = getattr(self.limits, limit)
+        if amount > allowed:
+            shown = f"{amount:,}" if amount < 10**24 else "over 10^24"
+            raise TooLarge(
+                f"{what}: {shown}, and the limit is {allowed:,} (OPSERVE_{limit.upper()})"
+            )
+
+    def spend(self, memory: int, work: int) -> None:
+        self.check("max_request_bytes", self.memory + memory, "bytes of memory needed")
+        self.check("max_work", self.work + work, "operations needed")
+        self.memory += memory
+        self.work += work
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+
+_active: ContextVar[Budget | None] = ContextVar("budget", default=None)
+
+
+def check(limit: str, amount: int, what: str) -> None:
+    """Refuses an `amount` of `what` past the named field of `Limits`."""
+    if budget := _active.get():
+        budget.check(limit, amount, what)
+
+
+def allows(limit: str, amount: int) -> bool:
+    budget = _active.get()
+    return budget is None or amount <= getattr(budget.limits, limit)
+
+
+def spend(memory: int = 0, work: int = 0) -> None:
+    """Charges the request. This is also where one that is late or abandoned stops."""
+    if budget := _active.get():
+        budget.spend(memory, work)
+
+
+def elements(shape: Iterable[int]) -> int:
+    """The size to charge for. A zero counts as 1, since loops still run over the other axes."""
+    return math.prod(size or 1 for size in shape)
+
+
+def spend_on(shape: Iterable[int], itemsize: int) -> None:
+    """Charges for making an array and visiting its elements."""
+    if budget := _active.get():
+        count = elements(shape)
+        budget.spend(count * itemsize, count * ELEMENT_WORK)
+
+
+@contextmanager
+def scratch() -> Iterator[None]:
+    """Gives back the memory charged inside. The work stays charged."""
+    budget = _active.get()
+    held = budget.memory if budget else 0
+    yield
+    if budget:
+        budget.memory = held

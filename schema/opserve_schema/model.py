@@ -1,0 +1,121 @@
+"""Validated dataclasses whose constructors raise our errors, and the types of their fields."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, dataclass_transform
+
+import pydantic
+from pydantic import ConfigDict, PlainValidator, ValidationError, ValidationInfo
+
+from opserve_schema import dtypes, forms
+from opserve_schema.dtypes import Array, DType, Shape
+from opserve_schema.errors import InvalidArgument, brief, did_you_mean, join_path
+from opserve_schema.tensor import Sources, read_integer, read_integers, read_shape, read_tensor
+
+Model = TypeVar("Model")
+Given = TypeVar("Given", contravariant=True)
+Held = TypeVar("Held", covariant=True)
+
+
+class Converted(Protocol[Given, Held]):
+    """Tells type checkers that a constructor takes `Given` for a field that then holds `Held`."""
+
+    def __get__(self, instance: object, owner: object) -> Held: ...
+
+    def __set__(self, instance: object, value: Given) -> None: ...
+
+
+def field(description: str, *, default: Any = dataclasses.MISSING) -> Any:
+    return dataclasses.field(default=default, metadata={"description": description})
+
+
+@dataclass_transform(field_specifiers=(field,))
+def model(cls: type[Model]) -> type[Model]:
+    config = ConfigDict(extra="forbid", defer_build=True, validate_default=True)
+    built: Any = pydantic.dataclasses.dataclass(cls, config=config)
+    validate = built.__init__
+
+    @functools.wraps(validate)
+    def construct(self: Model, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            validate(self, *args, **kwargs)
+        except ValidationError as error:
+            raise translate(error, built) from None
+
+    built.__init__ = construct
+    return cast(type[Model], built)
+
+
+def read(cls: type[Model], fields: object, sources: Sources | None = None) -> Model:
+    """Builds a model from parsed JSON."""
+    if not isinstance(fields, dict):
+        raise InvalidArgument(f"expected an object of fields, got {brief(fields)}")
+    names = field_names(cls)
+    # Checked here because pydantic would build an error for each of a million unknown names.
+    for name in fields:
+        if name not in names:
+            raise _unknown_field(name, names)
+    try:
+        validator = cast(Any, cls).__pydantic_validator__
+        return cast(Model, validator.validate_python(fields, context=sources))
+    except ValidationError as error:
+        raise translate(error, cls) from None
+
+
+@functools.cache
+def field_names(cls: Any) -> tuple[str, ...]:
+    return tuple(entry.name for entry in dataclasses.fields(cls))
+
+
+def translate(error: ValidationError, cls: type) -> InvalidArgument:
+    """The most telling of pydantic's errors, as ours."""
+    # A misspelt name also shows up as a missing one.
+    problem = min(error.errors(), key=lambda entry: entry["type"].startswith("missing"))
+    path = join_path(*problem["loc"])
+    cause = problem.get("ctx", {}).get("error")
+    if isinstance(cause, InvalidArgument):
+        return type(cause)(cause.reason, join_path(path, cause.field) or None)
+    if problem["type"] == "unexpected_keyword_argument":
+        return _unknown_field(path, field_names(cls))
+    if problem["type"] == "unexpected_positional_argument":
+        return InvalidArgument(f"argument {path} and those after it must be passed by name")
+    if problem["type"].startswith("missing"):
+        return InvalidArgument("is required", path)
+    rule = problem["msg"].replace("Input should", "must")
+    return InvalidArgument(f"{rule}, got {brief(problem['input'])}", path or None)
+
+
+def _unknown_field(name: object, names: Sequence[str]) -> InvalidArgument:
+    hint = did_you_mean(name, names) or f"; the fields are {', '.join(names)}"
+    return InvalidArgument(f"is not a field{hint}", join_path(str(name)))
+
+
+def reader(read_value: Callable[[Any], Any], form: Any, optional: bool = False) -> PlainValidator:
+    """One validator for all spellings of a field, since a union gives an error per branch."""
+
+    def validate(given: Any) -> Any:
+        return None if optional and given is None else read_value(given)
+
+    return PlainValidator(validate, json_schema_input_type=form | None if optional else form)
+
+
+def source_reader(
+    read_value: Callable[[Any, Sources], Any], form: Any, optional: bool = False
+) -> PlainValidator:
+    """`reader`, for a field that may hold tensors."""
+
+    def validate(given: Any, info: ValidationInfo) -> Any:
+        return None if optional and given is None else read_value(given, info.context or Sources())
+
+    return PlainValidator(validate, json_schema_input_type=form | None if optional else form)
+
+
+Ints: TypeAlias = Sequence[int]
+Size: TypeAlias = pydantic.NonNegativeInt
+Integer = Annotated[int, reader(read_integer, int)]
+Count = Annotated[int, reader(lambda given: read_integer(given, 1), pydantic.PositiveInt)]
+Integers = Annotated[Converted[Ints, tuple[int, ...]], reader(read_integers, list[int])]
+ShapeField = Annotated[Converted[Ints, Shape], reader(read_shape, list[Size])]
+DTypeField = Annotated[Converted[Any, DType], reader(dtypes.read_dtype, forms.DTypeName)]
+Output = Annotated[Array, source_reader(read_tensor, forms.TensorObject)]
