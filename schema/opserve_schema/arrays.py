@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
 
-from pydantic import PositiveInt, StrictBool, Field
+from pydantic import Field, PositiveInt, StrictBool
 
-from opserve_schema import budget, forms
+from opserve_schema import budget
 from opserve_schema.dtypes import BYTES, NAMES, Shape
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import (
     Converted,
     DTypeField,
     Integer,
-    Integers,
     Ints,
     Output,
     Size,
@@ -222,6 +221,7 @@ class Affine(Op[Output]):
 
     name = "affine"
     path = "/v1/affine"
+    other_tensors = ("scale", "shift")
     kinds = FLOATS
     example: ClassVar[dict[str, Any]] = {"input": [[0, 255]], "scale": 0.5, "shift": [1, -1]}
 

@@ -85,7 +85,7 @@ class ConvAttributes(WindowAttributes):
         formats = filter_formats(layout)
         if len(shape) != layout.spatial_rank + 2:
             raise InvalidArgument(
-                f"has shape {list(shape)}, but needs {layout.spatial_rank + 2} axes, like the input",
+                f"has shape {list(shape)}, but needs {layout.spatial_rank + 2} axes, as input has",
                 "filter",
             )
         if 0 in shape:

@@ -106,9 +106,10 @@ class Port:
             f'    "Conv", list(feeds), ["y"], strides={self.strides}, pads={pads}, '
             f"dilations={self.dilations}, group={self.groups}",
             ")",
-            '*inputs, output = (helper.make_tensor_value_info(n, kind, None) for n in [*feeds, "y"])',
-            'graph = helper.make_graph([node], "conv", inputs, [output])',
-            'model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])',
+            'tensors = [helper.make_tensor_value_info(n, kind, None) for n in [*feeds, "y"]]',
+            'graph = helper.make_graph([node], "conv", tensors[:-1], tensors[-1:])',
+            'opsets = [helper.make_opsetid("", 17)]',
+            "model = helper.make_model_gen_version(graph, opset_imports=opsets)",
             "(y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)",
         ]
         if self.activation:

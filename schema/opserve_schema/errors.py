@@ -56,6 +56,8 @@ class NotFound(OpserveError):
 
 class MethodNotAllowed(OpserveError):
     status, code = 405, "method_not_allowed"
+    allowed = ""
+    """The methods that would work, for the Allow header."""
 
 
 class Timeout(OpserveError):

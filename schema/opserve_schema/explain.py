@@ -1,8 +1,8 @@
 """Describes a convolution without computing it."""
 
 import math
-from dataclasses import dataclass
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from opserve_schema.conv import ConvAttributes, flops, other_formats_that_fit

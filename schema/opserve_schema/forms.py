@@ -40,6 +40,39 @@ class TensorObject(TypedDict):
 Reference = TypedDict("Reference", {"from": str})
 TensorForm = TypeAliasType("TensorForm", TensorObject | Data | Reference)
 PaddingName = Literal["SAME", "VALID", "EXPLICIT"]
+KindName = Literal["int64", "float32", "bytes"]
+Decoding = Literal["raw", "base64", "tensor"]
+PartitionName = Literal[
+    "row_lengths", "row_splits", "row_starts", "row_limits", "value_rowids", "uniform_row_length"
+]
+Records = TypeAliasType("Records", list[str | Base64] | TensorObject | Reference)
+
+
+@with_config(_CLOSED)
+class FeatureSpec(TypedDict):
+    """How to parse one key. Each `type` takes only some of the fields."""
+
+    dtype: DTypeName
+    type: NotRequired[Literal["fixed_len", "fixed_len_sequence", "var_len", "ragged", "sparse"]]
+    shape: NotRequired[list[int]]
+    default: NotRequired[TensorForm]
+    decode: NotRequired[Decoding]
+    allow_missing: NotRequired[bool]
+    value_key: NotRequired[str]
+    partitions: NotRequired[list[dict[PartitionName, str | int]]]
+    index_key: NotRequired[str | list[str]]
+    size: NotRequired[int | list[int]]
+
+
+Feature = TypeAliasType("Feature", dict[KindName, list[float | str | Base64]] | Data)
+
+
+@with_config(_CLOSED)
+class Example(TypedDict, total=False):
+    """An Example or SequenceExample. A feature is `{kind: values}`, or `{}` with no kind."""
+
+    features: dict[str, Feature]
+    feature_lists: dict[str, list[Feature]]
 
 
 class Error(TypedDict):

@@ -33,7 +33,7 @@ class _Outline:
         outside = ~np.logical_xor.accumulate(unescaped == ord('"'))
         folded = unescaped | np.uint8(0x20)  # [ and ] differ from { and } in this bit alone
         opens, closes = (folded == ord("{")) & outside, (folded == ord("}")) & outside
-        budget.check("max_json_containers", np.count_nonzero(opens), "JSON lists and objects")
+        budget.check("max_json_containers", int(np.count_nonzero(opens)), "JSON lists and objects")
         depth = np.cumsum(opens.view(np.uint8) - closes.view(np.uint8), dtype=np.uint8)
         if depth.max(initial=0) > _MAX_DEPTH:
             raise ValueError(f"brackets are unbalanced or nested over {_MAX_DEPTH} deep")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, dataclass_transform
 
 import pydantic
@@ -63,9 +63,9 @@ def read(cls: type[Model], fields: object, sources: Sources | None = None) -> Mo
         raise translate(error, cls) from None
 
 
-@functools.cache
-def field_names(cls: Any) -> tuple[str, ...]:
-    return tuple(entry.name for entry in dataclasses.fields(cls))
+def field_names(cls: Any) -> Collection[str]:
+    names: Collection[str] = cls.__pydantic_fields__.keys()
+    return names
 
 
 def translate(error: ValidationError, cls: type) -> InvalidArgument:
@@ -86,7 +86,7 @@ def translate(error: ValidationError, cls: type) -> InvalidArgument:
     return InvalidArgument(f"{rule}, got {brief(problem['input'])}", path or None)
 
 
-def _unknown_field(name: object, names: Sequence[str]) -> InvalidArgument:
+def _unknown_field(name: object, names: Collection[str]) -> InvalidArgument:
     hint = did_you_mean(name, names) or f"; the fields are {', '.join(names)}"
     return InvalidArgument(f"is not a field{hint}", join_path(str(name)))
 

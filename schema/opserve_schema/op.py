@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Generic, TypeVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Generic, TypeVar, cast, get_args, get_origin
 
 from pydantic import TypeAdapter
 
@@ -51,6 +51,7 @@ class Op(Generic[Result]):
     example: ClassVar[dict[str, Any]]
     tensors: ClassVar[tuple[str, ...]] = ("input",)
     """The fields that share a dtype."""
+    other_tensors: ClassVar[tuple[str, ...]] = ()
     kinds: ClassVar[str] = EVERY_KIND
     """The NumPy kinds which that dtype may have."""
     reply_key: ClassVar[str | None] = "output"
@@ -84,7 +85,9 @@ class Op(Generic[Result]):
 
     def read_reply(self, reply: Any, sources: Sources) -> Result:
         found = reply[self.reply_key] if self.reply_key else reply
-        result: Result = result_adapter(type(self)).validate_python(found, context=sources)
+        result: Result = _result_adapter(cast(Any, type(self))).validate_python(
+            found, context=sources
+        )
         return result
 
     def _given_tensors(self) -> Iterator[tuple[str, int | None, Any]]:
@@ -142,9 +145,7 @@ def result_type(op: type[Op[Any]]) -> Any:
     return next(get_args(base)[0] for base in bases if get_origin(base) is Op)
 
 
-@functools.cache
-def result_adapter(op: type[Op[Any]]) -> TypeAdapter[Any]:
-    return TypeAdapter(result_type(op))
+_result_adapter = functools.cache(lambda op: TypeAdapter(result_type(op)))
 
 
 def documented_as(op: Any, function: Function, method: bool = False) -> Function:

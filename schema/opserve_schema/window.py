@@ -190,7 +190,7 @@ class WindowAttributes:
 
 def _numeric_pads(paddings: Any, layout: Layout) -> tuple[Pair, ...]:
     rank = layout.spatial_rank
-    entries = (paddings,) * rank if isinstance(paddings, int) else paddings
+    entries: Any = (paddings,) * rank if isinstance(paddings, int) else paddings
     paired = bool(entries) and isinstance(entries[0], tuple)
     with within("paddings"):
         if not paired and len(entries) == 2 * rank:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from opserve_schema.tensor import Cached, as_array
 JSON_LENGTH = "Opserve-Json-Length"
 BINARY = "application/octet-stream"
 JSON = "application/json"
+PIECE_BYTES = 1 << 19
 _JS_SAFE_INTEGER = 2**53
 _PRINTED_BYTES = 48  # a value in a reply, while its text is joined and copied
 
@@ -41,6 +42,21 @@ class Body(NamedTuple):
         if self.json_length is None:
             return size | {"Content-Type": JSON}
         return size | {"Content-Type": BINARY, length_header: str(self.json_length)}
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        """The body in writes of moderate size: small chunks joined, and large ones cut."""
+        small = bytearray()
+        for chunk in self.chunks:
+            if small and len(small) + len(chunk) > PIECE_BYTES // 4:
+                yield bytes(small)
+                small.clear()
+            if len(chunk) <= PIECE_BYTES // 4:
+                small += chunk
+            else:
+                view = memoryview(chunk)
+                yield from (view[at : at + PIECE_BYTES] for at in range(0, len(view), PIECE_BYTES))
+        if small:
+            yield bytes(small)
 
 
 class Decoded(NamedTuple):
@@ -98,11 +114,13 @@ class Writer:
             return json_writer.float_form(value)
         if isinstance(value, bytes):
             return json_writer.bytes_form(value)
-        if isinstance(value, np.dtype):
-            return NAMES[value]
+        if isinstance(value, np.dtype | type):
+            return NAMES[dtypes.read_dtype(value)]
         if isinstance(value, list | tuple):
             return [self._plain(entry) for entry in value]
-        if dataclasses.is_dataclass(value):
+        if hasattr(value, "to_json"):
+            value = value.to_json()
+        elif dataclasses.is_dataclass(value):
             value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
         if isinstance(value, Mapping):
             self._containers += 1

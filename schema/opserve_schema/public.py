@@ -1,0 +1,35 @@
+"""The names that both `opserve` and `opserve_kernels` offer."""
+
+from opserve_schema.errors import (
+    DataLoss,
+    InvalidArgument,
+    OpserveError,
+    Timeout,
+    TooLarge,
+    Unauthenticated,
+    Unavailable,
+)
+from opserve_schema.examples import Batch, Spec
+from opserve_schema.explain import Explanation
+from opserve_schema.features import (
+    FixedLenFeature,
+    FixedLenSequenceFeature,
+    Padded,
+    Ragged,
+    RaggedFeature,
+    Sparse,
+    SparseFeature,
+    VarLenFeature,
+    float32,
+    int64,
+    string,
+)
+from opserve_schema.tensor import Cached
+from opserve_schema.tfrecord import Conversion, FeatureStats, Report
+
+__all__ = [
+    "Batch", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats", "FixedLenFeature",
+    "FixedLenSequenceFeature", "InvalidArgument", "OpserveError", "Padded", "Ragged",
+    "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec", "Timeout", "TooLarge",
+    "Unauthenticated", "Unavailable", "VarLenFeature", "float32", "int64", "string",
+]  # fmt: skip
