@@ -1,0 +1,1 @@
+"""Convolution. `layer.py` chooses a kernel family; each family has a file."""

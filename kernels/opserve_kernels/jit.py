@@ -1,0 +1,190 @@
+"""Numba, set up once: the CPU's vector registers, compile options and the cache on disk.
+
+A kernel's annotations are its Numba signature. It compiles for those types alone, on first use
+or in `warm_up`, so no odd array can start a compilation later.
+"""
+
+import contextlib
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Generic, NamedTuple, ParamSpec, TypeVar, cast, get_args
+
+import numba
+import numpy as np
+import numpy.typing as npt
+from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import intrinsic
+
+from opserve_schema.dtypes import Array, DType
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FLOAT_DTYPES: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
+
+
+class Vectors(NamedTuple):
+    """A CPU's vector registers."""
+
+    name: str
+    bytes: int
+    registers: int
+    masked_loads: bool
+    masked_stores: bool  # AVX2 has them, but they are microcoded on AMD
+
+    def lanes(self, dtype: DType) -> int:
+        return self.bytes // dtype.itemsize
+
+
+# NUMBA_CPU_FEATURES selects a narrower tile, which is how tests and benchmarks reach each one.
+_FEATURES = numba.config.CPU_FEATURES or get_host_cpu_features()
+_BY_FEATURE = {
+    "+avx512f": Vectors("avx512", 64, 32, masked_loads=True, masked_stores=True),
+    "+avx2": Vectors("avx2", 32, 16, masked_loads=True, masked_stores=False),
+    "+neon": Vectors("neon", 16, 32, masked_loads=False, masked_stores=False),
+}
+VECTORS = next(
+    (vectors for feature, vectors in _BY_FEATURE.items() if feature in _FEATURES.split(",")),
+    Vectors("128-bit", 16, 16, masked_loads=False, masked_stores=False),
+)
+
+
+class ArrayOf(NamedTuple):
+    """Annotates a contiguous 1-D array. Without a dtype, it has the kernel's float dtype."""
+
+    dtype: npt.DTypeLike | None = None
+    writable: bool = False
+
+
+Floats = Annotated[Array, ArrayOf()]
+FloatsOut = Annotated[Array, ArrayOf(writable=True)]
+Ints = Annotated[Array, ArrayOf(np.int64)]
+IntsOut = Annotated[Array, ArrayOf(np.int64, writable=True)]
+Bytes = Annotated[Array, ArrayOf(np.uint8)]
+BytesOut = Annotated[Array, ArrayOf(np.uint8, writable=True)]
+
+wide: Callable[[Any], int] = cast(Any, np.int64)
+"""In a kernel, makes any integer an int64, so that a helper is compiled only once."""
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+# Helpers allocate nothing, so they need not count references.
+_HELPER_OPTIONS = _OPTIONS | {"_nrt": False, "no_cpython_wrapper": True}
+_compiling = threading.Lock()
+
+
+class Kernel(Generic[Arguments, Result]):
+    """A compiled function to call from Python. Its first argument picks the float dtype."""
+
+    def __init__(
+        self, function: Callable[Arguments, Result], dtypes: tuple[DType, ...], nogil: bool
+    ) -> None:
+        self._function, self._nogil = function, nogil
+        self.dtypes: tuple[DType | None, ...] = dtypes or (None,)
+        self._compiled: dict[DType | None, Callable[Arguments, Result]] = {}
+
+    def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        dtype = cast(Array, args[0]).dtype if len(self.dtypes) > 1 else self.dtypes[0]
+        return (self._compiled.get(dtype) or self.compile(dtype))(*args, **kwargs)
+
+    def compile(self, dtype: DType | None) -> Callable[Arguments, Result]:
+        with _compiling, _caching(dtype) as cache:
+            if dtype not in self._compiled:
+                parameters = inspect.signature(self._function).parameters.values()
+                signature = tuple(_numba_type(entry.annotation, dtype) for entry in parameters)
+                jit = numba.njit([signature], cache=cache, nogil=self._nogil, **_OPTIONS)
+                self._compiled[dtype] = jit(self._function)
+        return self._compiled[dtype]
+
+
+KERNELS: list[Kernel[..., Any]] = []
+
+
+def kernel(
+    dtypes: tuple[DType, ...] = (), nogil: bool = True
+) -> Callable[[Callable[Arguments, Result]], Kernel[Arguments, Result]]:
+    def register(function: Callable[Arguments, Result]) -> Kernel[Arguments, Result]:
+        KERNELS.append(compiled := Kernel(function, dtypes, nogil))
+        return compiled
+
+    return register
+
+
+def helper(function: Function) -> Function:
+    """A function that kernels inline."""
+    return cast(Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
+
+
+def outlined(function: Function) -> Function:
+    """A function that kernels call, for paths too long or rare to inline."""
+    return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
+
+
+def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(context, builder, *arguments)`, which writes LLVM code, callable from kernels."""
+
+    def declare(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+            return emit(context, builder, *cgutils.unpack_tuple(builder, arguments[0]))
+
+        packed = signature.return_type(numba.types.StarArgTuple.from_types(signature.args))
+        return intrinsic(lambda typing_context, *kinds: (packed, generate))
+
+    return declare
+
+
+def array_over(context: Any, builder: Any, pointer: Any, size: Any, element: Any) -> Any:
+    """In a primitive, a 1-D array that does not own its memory."""
+    array = context.make_array(element[::1])(context, builder)
+    step = cgutils.intp_t(element.bitwidth // 8)
+    context.populate_array(
+        array, data=pointer, shape=[size], strides=[step], itemsize=step, meminfo=None
+    )
+    return array._getvalue()
+
+
+def _numba_type(annotation: Any, dtype: DType | None) -> Any:
+    if annotation in (int, bool, float):
+        return numba.from_dtype(np.dtype(annotation))
+    array = get_args(annotation)[1]
+    element = numba.from_dtype(np.dtype(dtype if array.dtype is None else array.dtype))
+    return numba.types.Array(element, 1, "C", readonly=not array.writable)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """Numba misses a change to a callee in another file, so the cache is keyed on all of them."""
+    target = (numba.__version__, numba.config.CPU_NAME, _FEATURES, numba.config.BOUNDSCHECK)
+    digest = hashlib.sha256(repr(target).encode())
+    for source in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def cache_folder() -> Path | None:
+    """Where compiled kernels are kept, or None if that cannot be written."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "opserve", _fingerprint())
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder if os.access(folder, os.W_OK) else None
+
+
+@contextlib.contextmanager
+def _caching(dtype: DType | None) -> Iterator[bool]:
+    """Points Numba at our folder for a moment, and tells whether there is one.
+
+    Each dtype has its own, as processes that add to one index at once can mix up its entries.
+    """
+    users_folder, folder = numba.config.CACHE_DIR, cache_folder()
+    numba.config.CACHE_DIR = str(folder / str(dtype)) if folder else users_folder
+    try:
+        yield folder is not None
+    finally:
+        numba.config.CACHE_DIR = users_folder
