@@ -1,0 +1,1 @@
+"""tf.Example: `scan.py` reads records into columns, and the other files shape those."""

@@ -1,0 +1,1 @@
+"""TFRecord files, streamed in blocks so that memory does not grow with their size."""
