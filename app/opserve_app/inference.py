@@ -1,0 +1,192 @@
+"""Renames between the Open Inference Protocol's messages and our ops' fields and results."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any, NotRequired, TypeVar
+
+from pydantic import Field, NonNegativeInt, StrictBool, StrictInt, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from opserve_app.sources import RequestSources
+from opserve_kernels import ops
+from opserve_schema import budget, dtypes, wire
+from opserve_schema.dtypes import BYTES, Array
+from opserve_schema.errors import InvalidArgument, Malformed, brief, not_one_of, within
+from opserve_schema.json_reader import parse_json
+from opserve_schema.model import translate
+from opserve_schema.op import Op
+from opserve_schema.pipeline import named_tensors
+
+Entry = TypeVar("Entry")
+_Entries = Annotated[list[Entry], Field(fail_fast=True)]
+
+DATATYPES = {name: name.upper().replace("FLOAT", "FP") for name in dtypes.BY_NAME}
+_DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
+_RESERVED = re.compile(
+    r"binary_data_output|priority|timeout|sequence_(id|start|end)|headers|content_type|triton_.*"
+)
+_LIST_ENTRY = re.compile(r"inputs_(0|[1-9][0-9]{0,8})")
+_UNSUPPORTED = ("shared_memory_region", "classification")
+
+
+class InputParameters(TypedDict, total=False):
+    binary_data_size: Annotated[StrictInt, Field(ge=0)]
+    shared_memory_region: Any
+
+
+class OutputParameters(TypedDict, total=False):
+    binary_data: StrictBool
+    shared_memory_region: Any
+    classification: Any
+
+
+class RequestInput(TypedDict):
+    name: str
+    shape: _Entries[StrictInt]
+    datatype: str
+    parameters: NotRequired[InputParameters | None]
+    data: NotRequired[Any]
+
+
+class RequestOutput(TypedDict):
+    name: str
+    parameters: NotRequired[OutputParameters | None]
+
+
+class InferRequest(TypedDict):
+    """Attributes go in `parameters`; a list or object may be a JSON string there."""
+
+    id: NotRequired[str | None]
+    parameters: NotRequired[dict[str, Any] | None]
+    inputs: _Entries[RequestInput]
+    outputs: NotRequired[_Entries[RequestOutput] | None]
+
+
+class ResponseOutput(TypedDict):
+    name: str
+    shape: list[NonNegativeInt]
+    datatype: str
+    parameters: NotRequired[dict[str, int]]
+    data: NotRequired[list[Any]]
+
+
+class InferResponse(TypedDict):
+    model_name: str
+    model_version: str
+    id: str
+    outputs: list[ResponseOutput]
+
+
+_REQUEST = TypeAdapter(InferRequest)
+
+
+def infer(
+    model: type[Op[Any]], document: Any, sources: RequestSources, request_id: str
+) -> wire.Body:
+    try:
+        request = _REQUEST.validate_python(document)
+    except ValidationError as error:
+        raise translate(error, InferRequest) from None
+    parameters = request.get("parameters") or {}
+    fields = dict(_attributes(parameters))
+    for name, tensor in _inputs(request["inputs"], sources).items():
+        if fields.setdefault(name, tensor) is not tensor:
+            raise InvalidArgument("is both an input and a parameter", name)
+    results = _outputs(model, ops.run(sources.read_op(model, fields)))
+    wanted = request.get("outputs") or [RequestOutput(name=name) for name in results]
+    budget.check("max_tensors", len(wanted), "outputs")
+    writer, tail = wire.Writer(wire.Style()), []
+    outputs: list[dict[str, Any]] = []
+    for index, output in enumerate(wanted):
+        options = output.get("parameters") or {}
+        with within("outputs", index):
+            _refuse_unsupported(options)
+            if output["name"] not in results:
+                raise InvalidArgument(
+                    f"is {brief(output['name'])}, but there are {brief(list(results))}", "name"
+                )
+            array = results[output["name"]]
+            entry = {
+                "name": output["name"],
+                "datatype": DATATYPES[dtypes.NAMES[array.dtype]],
+                "shape": array.shape,
+            }
+            if options.get("binary_data", parameters.get("binary_data_output") is True):
+                tail.append(raw := dtypes.to_raw(array))
+                budget.spend(memory=len(raw) if index >= len(results) else 0)
+                outputs.append(entry | {"parameters": {"binary_data_size": len(raw)}})
+            else:
+                outputs.append(entry | {"data": writer.data(_as_json(array))})
+    head = {"model_name": model.name, "model_version": "1", "id": request.get("id") or request_id}
+    (text,) = writer.body(head | {"outputs": outputs}).chunks
+    return wire.Body([text, *tail], len(text) if tail else None)
+
+
+def _attributes(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, value in parameters.items():
+        if not _RESERVED.fullmatch(name):
+            nested = isinstance(value, str) and value.lstrip().startswith(("[", "{"))
+            with within("parameters", name):
+                yield name, parse_json(value.encode()) if nested else value
+
+
+def _inputs(inputs: list[RequestInput], sources: RequestSources) -> dict[str, Any]:
+    """Each input in one of our own forms. Binary ones lie end to end, in order."""
+    budget.check("max_tensors", len(inputs), "inputs")
+    tensors: dict[str, Any] = {}
+    offset = 0
+    for index, given in enumerate(inputs):
+        options = given.get("parameters") or {}
+        with within("inputs", index):
+            _refuse_unsupported(options)
+            if given["datatype"] not in _DTYPES:
+                raise not_one_of(given["datatype"], _DTYPES, "datatype")
+            if given["name"] in tensors:
+                raise InvalidArgument(f"{brief(given['name'])} is given twice", "name")
+        form = tensors[given["name"]] = {
+            "dtype": _DTYPES[given["datatype"]],
+            "shape": given["shape"],
+        }
+        if "binary_data_size" in options:
+            form |= {"offset": offset, "size": options["binary_data_size"]}
+            offset += options["binary_data_size"]
+        else:
+            form["data"] = given.get("data")
+    if offset != len(sources.tail or b""):
+        raise Malformed(
+            f"binary_data_size adds up to {offset}, but {len(sources.tail or b'')} bytes follow "
+            "the JSON, whose length goes in Inference-Header-Content-Length"
+        )
+    names = [
+        f"inputs_{index}" for index in range(sum(map(bool, map(_LIST_ENTRY.fullmatch, tensors))))
+    ]
+    if gap := next((name for name in names if name not in tensors), None):
+        raise InvalidArgument(f"lacks {gap}; number them from 0 without gaps", "inputs")
+    if names:
+        tensors["inputs"] = [tensors.pop(name) for name in names]
+    return tensors
+
+
+def _outputs(model: type[Op[Any]], result: Any) -> dict[str, Array]:
+    named: dict[str, Array] = {}
+    for path, array in named_tensors(result, model.reply_key or ""):
+        name = path.replace("/", "_") if model.reply_key else path.removeprefix("/")
+        if named.setdefault(name, array) is not array:
+            raise InvalidArgument(f"{brief(name)} would name two outputs; parse those keys apart")
+    return named
+
+
+def _as_json(array: Array) -> Array:
+    if array.dtype == BYTES:
+        try:
+            for value in array.flat:
+                value.decode()
+        except UnicodeDecodeError:
+            raise InvalidArgument("holds bytes that are not UTF-8; ask for binary_data") from None
+    return array.reshape(-1)
+
+
+def _refuse_unsupported(options: Any) -> None:
+    for name in _UNSUPPORTED:
+        if options.get(name):
+            raise InvalidArgument("is an extension that this server lacks", f"parameters.{name}")

@@ -1,0 +1,118 @@
+"""Puts the service together, and runs it."""
+
+import gc
+import logging
+import math
+import os
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from types import FrameType
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app import openapi
+from opserve_app.admission import Service
+from opserve_app.gateway import REQUEST_ID, Gateway, log
+from opserve_app.metrics import Metrics
+from opserve_app.routes import health, ops, pages, tfrecord, v2
+from opserve_app.settings import Settings
+from opserve_kernels import threads
+from opserve_kernels.warm import warm_up
+from opserve_schema import wire
+from opserve_schema.errors import MethodNotAllowed, NotFound, brief, did_you_mean
+from opserve_schema.tfrecord import DAMAGE_HEADER, DROPPED_HEADER, RECORDS_HEADER
+
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
+_CONNECTION_SECONDS = 300  # lets a new replica get its share of long-lived clients
+
+
+def create_app(service: Service) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        threading.Thread(target=_warm, args=[service], daemon=True).start()
+        yield
+
+    settings, metrics = service.settings, Metrics(service)
+    if settings.threads:
+        threads.set_size(settings.threads)
+    routes = [*ops.routes(), *tfrecord.ROUTES, *v2.ROUTES, *health.routes(metrics)]
+
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        path = request.scope["path"]
+        if error.status_code == MethodNotAllowed.status:
+            allowed = (error.headers or {}).get("Allow", "GET")
+            refusal = MethodNotAllowed(f"{brief(path)} takes {allowed}, not {request.method}")
+            refusal.allowed = allowed
+            raise refusal
+        hint = did_you_mean(path, [route.path for route in routes]) or "; /docs lists them"
+        raise NotFound(f"there is no route {brief(path)}{hint}")
+
+    app = FastAPI(
+        lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False,
+        exception_handlers={HTTPException: no_route},
+    )  # fmt: skip
+    openapi.mount(app, routes)
+    pages.mount(app)
+    app.add_middleware(Gateway, service=service, metrics=metrics)
+    if settings.cors_origins:
+        exposed = [wire.JSON_LENGTH, v2.JSON_LENGTH, REQUEST_ID, "Retry-After"]
+        exposed += [RECORDS_HEADER, DROPPED_HEADER, DAMAGE_HEADER]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["GET", "POST"],
+            allow_headers=["*"], expose_headers=exposed,
+        )  # fmt: skip
+    return app
+
+
+def _warm(service: Service) -> None:
+    try:
+        warm_up()
+    except Exception:
+        log.exception("The kernels did not compile.")
+        os._exit(1)  # a server that can never be ready must not look alive
+    # Numba's many objects would otherwise be visited by every full collection.
+    gc.freeze()
+    service.warm.set()
+    logging.getLogger("uvicorn.error").info("Kernels are ready.")
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Fails readiness at once. Exits normally after the drain, so that clean-ups run."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = self._service.draining = True
+
+
+def serve(settings: Settings) -> None:
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(settings.log_level.upper())
+    service = Service(settings)
+    config = uvicorn.Config(
+        create_app(service),
+        host=settings.host,
+        port=settings.port,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        log_level=settings.log_level,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        limit_connection_max_age=_CONNECTION_SECONDS,
+        timeout_lame_duck=settings.drain_seconds,
+        timeout_graceful_shutdown=math.ceil(settings.deadline_seconds + settings.idle_seconds),
+    )
+    _Server(config, service).run()

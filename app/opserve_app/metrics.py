@@ -1,0 +1,56 @@
+"""Prometheus metrics. Labels are route templates and statuses, so their number is bounded."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from opserve_app.admission import Service
+from opserve_kernels import threads
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(self)
+        options: dict[str, Any] = {"namespace": "opserve", "registry": registry}
+        requests = Counter("requests", "Requests answered.", ["route", "status"], **options)
+        seconds = Histogram(
+            "request_seconds", "Time to answer.", ["route"], buckets=_SECONDS, **options
+        )
+        received = Counter("received_bytes", "Bytes of request bodies.", ["route"], **options)
+        sent = Counter("sent_bytes", "Bytes of reply bodies.", ["route"], **options)
+
+        @functools.cache
+        def series(route: str, status: int) -> tuple[Counter, Histogram, Counter, Counter]:
+            by_route = seconds.labels(route), received.labels(route), sent.labels(route)
+            return requests.labels(route, status), *by_route
+
+        self._series = series
+
+    def record(self, route: str, status: int, seconds: float, received: int, sent: int) -> None:
+        requests, latency, bytes_in, bytes_out = self._series(route, status)
+        requests.inc()
+        latency.observe(seconds)
+        bytes_in.inc(received)
+        bytes_out.inc(sent)
+
+    def collect(self) -> Iterator[Metric]:
+        service, cache = self._service, self._service.cache
+        running = min(service.on_pool, threads.size())
+        yield GaugeMetricFamily("opserve_running_requests", "Requests on a thread.", running)
+        yield GaugeMetricFamily(
+            "opserve_queued_requests", "Requests waiting.", service.on_pool - running
+        )
+        yield GaugeMetricFamily(
+            "opserve_reserved_bytes", "Memory that requests hold.", service.reserved
+        )
+        yield GaugeMetricFamily("opserve_cache_bytes", "Tensors and packed weights.", cache.size)
+        yield CounterMetricFamily("opserve_cache_hits", "Digests found.", cache.hits)
+        yield CounterMetricFamily("opserve_cache_misses", "Digests not found.", cache.misses)

@@ -1,0 +1,68 @@
+"""Liveness, readiness, metrics, and what this server is."""
+
+from dataclasses import dataclass
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app.metrics import Metrics
+from opserve_app.openapi import Route
+from opserve_app.replies import job_of, json_reply
+from opserve_kernels import threads
+from opserve_kernels.jit import VECTORS
+from opserve_schema import __version__
+from opserve_schema.budget import Limits
+
+_LIMITS = {
+    *Limits.model_fields,
+    "cache_bytes", "max_inflight_bytes", "max_queue", "deadline_seconds", "idle_seconds",
+}  # fmt: skip
+
+
+@dataclass
+class Live:
+    live: bool = True
+
+
+@dataclass
+class Ready(Live):
+    ready: bool = True
+
+
+@dataclass
+class Info:
+    version: str
+    threads: int
+    vector_instructions: str
+    limits: dict[str, float]
+
+
+async def live(request: Request) -> Response:
+    """200 while the process answers."""
+    return json_reply(Live())
+
+
+async def ready(request: Request) -> Response:
+    """200 once the kernels are warm, and 503 before that and while draining."""
+    job_of(request).service.check_ready()
+    return json_reply(Ready())
+
+
+async def info(request: Request) -> Response:
+    """The version, limits, threads and vector instructions in use."""
+    limits = job_of(request).settings.model_dump(include=_LIMITS)
+    return json_reply(Info(__version__, threads.size(), VECTORS.name, limits))
+
+
+def routes(metrics: Metrics) -> list[Route]:
+    async def scrape(request: Request) -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    return [
+        Route("GET", "/healthz", "healthz", live, Live),
+        Route("GET", "/readyz", "readyz", ready, Ready),
+        Route("GET", "/metrics", "metrics", scrape, other_replies=("text/plain",)),
+        Route("GET", "/v1/info", "info", info, Info),
+    ]

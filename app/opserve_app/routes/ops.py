@@ -1,0 +1,42 @@
+"""A route for each op in the kernel table, and one for pipelines."""
+
+from typing import Any
+
+from pydantic import create_model
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app.openapi import Route
+from opserve_app.pipeline import run_pipeline
+from opserve_app.replies import TensorQuery, respond, style_of, work_on
+from opserve_app.sources import RequestSources
+from opserve_kernels.ops import KERNELS, run
+from opserve_schema import wire
+from opserve_schema.op import Op, result_type
+from opserve_schema.pipeline import Pipeline
+
+
+def routes() -> list[Route]:
+    return [_route(model) for model in (*KERNELS, Pipeline)]
+
+
+def _route(model: type[Op[Any]]) -> Route:
+    async def handle(request: Request) -> Response:
+        style = style_of(request)
+
+        def work(fields: Any, sources: RequestSources) -> wire.Body:
+            op = sources.read_op(model, fields)
+            result = run_pipeline(op, sources) if isinstance(op, Pipeline) else run(op)
+            return wire.Writer(style).body(op.reply(result, style))
+
+        return respond(await work_on(request, work))
+
+    handle.__doc__ = model.__doc__
+    reply = result_type(model)
+    if model.reply_key:
+        fields: dict[str, Any] = {model.reply_key: reply}
+        reply = create_model(f"{model.__name__}Reply", **fields)
+    return Route(
+        "POST", model.path, model.name, handle, reply, body=model, example=model.example,
+        query=TensorQuery, other_replies=(wire.BINARY,),
+    )  # fmt: skip

@@ -1,0 +1,101 @@
+"""Routes whose body is a TFRecord file. Results are complete before their reply starts."""
+
+import json
+from typing import IO
+
+from pydantic import NonNegativeInt
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app.body import disk_errors, spool, temporary_file
+from opserve_app.openapi import Route
+from opserve_app.replies import IntegerQuery, Streamed, job_of, respond
+from opserve_kernels.tfrecord.convert import Converter
+from opserve_kernels.tfrecord.inspect import inspect_tfrecord
+from opserve_schema import budget, tfrecord, wire
+from opserve_schema.model import field, model, read
+from opserve_schema.tfrecord import Conversion, ConvertOptions, Format, Report
+
+_MEDIA_TYPES = {
+    "jsonl": "application/x-ndjson",
+    "arrow": "application/vnd.apache.arrow.stream",
+    "parquet": "application/vnd.apache.parquet",
+    "records": "text/plain",
+}
+_NEVER_CHEAP = 1 << 30  # a small file may inflate to a large one
+
+
+@model
+class InspectQuery(IntegerQuery):
+    salvage: bool = field("Keep the records before any damage.", default=False)
+
+
+@model
+class ConvertQuery(InspectQuery):
+    format: Format = field("`records` is a line of base64 for each record.", default="jsonl")
+    features: str | None = field("The keys to keep, separated by commas.", default=None)
+    feature: list[str] | None = field("One key to keep, verbatim. May be repeated.", default=None)
+    offset: NonNegativeInt = field("Records to skip.", default=0)
+    limit: NonNegativeInt | None = field("The most records to return.", default=None)
+
+    def options(self) -> ConvertOptions:
+        keys = [*(self.features.split(",") if self.features else []), *(self.feature or [])]
+        return ConvertOptions(self.format, keys or None, self.offset, self.limit, self.salvage)
+
+
+async def inspect(request: Request) -> Response:
+    """A file's keys, their statistics, and a spec that parses every record.
+
+    The body is the file itself: plain, gzip or zlib.
+    """
+    job, query = job_of(request), read(InspectQuery, dict(request.query_params))
+    upload = await spool(request, job)
+
+    def work() -> wire.Body:
+        report = inspect_tfrecord(upload, salvage=query.salvage)
+        return wire.Writer(wire.Style(int64_as_string=query.int64 == "string")).body(report)
+
+    return respond(await job.run(work, _NEVER_CHEAP, request.receive))
+
+
+async def convert(request: Request) -> Response:
+    """A file as JSONL, Arrow, Parquet or raw records.
+
+    The headers Opserve-Records and Opserve-Dropped-Bytes count what was written and left out.
+    """
+    job, given = job_of(request), request.query_params
+    query = read(ConvertQuery, {**given, "feature": given.getlist("feature")})
+    options = query.options()
+    upload = await spool(request, job)
+
+    def work() -> tuple[IO[bytes], Conversion]:
+        with disk_errors():
+            output = temporary_file(job)
+
+            def check_size(_: int = 0) -> None:
+                budget.check("max_decompressed_bytes", output.tell(), "bytes of output")
+
+            converter = Converter(upload, options, query.int64 == "string", progress=check_size)
+            conversion = converter.write(output)
+            output.flush()
+            check_size()
+        return output, conversion
+
+    output, conversion = await job.run(work, _NEVER_CHEAP, request.receive)
+    headers = {
+        "Content-Type": _MEDIA_TYPES[options.format],
+        "Content-Length": str(output.tell()),
+        tfrecord.RECORDS_HEADER: str(conversion.records),
+        tfrecord.DROPPED_HEADER: str(conversion.dropped_bytes),
+        tfrecord.DAMAGE_HEADER: json.dumps(conversion.damage),
+    }
+    output.seek(0)
+    return Streamed(iter(lambda: output.read(wire.PIECE_BYTES), b""), headers)
+
+
+ROUTES = [
+    Route("POST", "/v1/tfrecord/inspect", "inspect_tfrecord", inspect, Report,
+          query=InspectQuery, takes_file=True),
+    Route("POST", "/v1/tfrecord/convert", "convert_tfrecord", convert,
+          query=ConvertQuery, takes_file=True, other_replies=tuple(_MEDIA_TYPES.values())),
+]  # fmt: skip

@@ -1,0 +1,172 @@
+"""The Open Inference Protocol (KServe v2) over HTTP. Each op of a pipeline is a model."""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app import inference
+from opserve_app.openapi import Route
+from opserve_app.replies import Streamed, job_of, json_reply, work_on
+from opserve_app.routes import health
+from opserve_app.sources import RequestSources
+from opserve_kernels.tfrecord.stream import WINDOW_BITS
+from opserve_schema import __version__, budget, wire
+from opserve_schema.errors import NotFound, brief, not_one_of
+from opserve_schema.op import Op
+from opserve_schema.pipeline import STEP_OPS
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+_PLATFORM = "opserve"
+_ENCODINGS = {"gzip": WINDOW_BITS["gzip"], "deflate": WINDOW_BITS["zlib"]}
+
+
+@dataclass
+class ServerMetadata:
+    name: str
+    version: str
+    extensions: list[str]
+
+
+@dataclass
+class TensorMetadata:
+    """The protocol has no way to say "any dtype" or "any rank", so these are typical ones."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+@dataclass
+class ModelMetadata:
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+@dataclass
+class ModelState:
+    name: str
+    version: str
+    state: str
+    ready: bool
+
+
+def _model(request: Request) -> type[Op[Any]]:
+    name, version = request.path_params["op"], request.path_params.get("version", "1")
+    if name not in STEP_OPS:
+        raise NotFound(f"no such model: {not_one_of(name, STEP_OPS)}")
+    if version != "1":
+        raise NotFound(f"{name} has only version 1, not {brief(version)}")
+    return STEP_OPS[name]
+
+
+def _metadata(model: type[Op[Any]]) -> ModelMetadata:
+    def describe(name: str) -> TensorMetadata:
+        first = f"{name}_0" if name in ("inputs", "outputs") else name
+        return TensorMetadata(first, "BYTES" if name == "records" else "FP32", [-1])
+
+    inputs = list(map(describe, (*model.tensors, *model.other_tensors)))
+    outputs = [describe(model.reply_key)] if model.reply_key else []
+    return ModelMetadata(model.name, ["1"], _PLATFORM, inputs, outputs)
+
+
+async def server_metadata(request: Request) -> Response:
+    """The server's name, version and protocol extensions."""
+    extensions = ["binary_tensor_data", "parameters", "model_configuration"]
+    return json_reply(ServerMetadata("opserve", __version__, extensions))
+
+
+async def index(request: Request) -> Response:
+    """Every model."""
+    warm = job_of(request).service.warm.is_set()
+    return json_reply(
+        [ModelState(name, "1", "READY" if warm else "LOADING", warm) for name in STEP_OPS]
+    )
+
+
+async def metadata(request: Request) -> Response:
+    """A model's inputs and outputs."""
+    return json_reply(_metadata(_model(request)))
+
+
+async def ready(request: Request) -> Response:
+    """200 when the model can be called."""
+    model = _model(request)
+    job_of(request).service.check_ready()
+    return json_reply(ModelState(model.name, "1", "READY", True))
+
+
+async def config(request: Request) -> Response:
+    """The same, in the shape of Triton's model configuration."""
+    found = _metadata(_model(request))
+
+    def listed(tensors: list[TensorMetadata]) -> list[dict[str, Any]]:
+        types = (f"TYPE_{tensor.datatype}".replace("BYTES", "STRING") for tensor in tensors)
+        return [
+            {"name": tensor.name, "data_type": next(types), "dims": tensor.shape}
+            for tensor in tensors
+        ]
+
+    tensors = {"input": listed(found.inputs), "output": listed(found.outputs)}
+    return json_reply({"name": found.name, "platform": _PLATFORM, "max_batch_size": 0} | tensors)
+
+
+async def infer(request: Request) -> Response:
+    """Runs an op. Triton's binary extension works, and so do gzip and deflate."""
+    model, accepted = _model(request), request.headers.get("accept-encoding", "")
+    # General HTTP libraries offer several encodings unasked, and tensors rarely repay the time.
+    encoding = accepted if accepted in _ENCODINGS else None
+
+    def work(document: Any, sources: RequestSources) -> wire.Body:
+        body = inference.infer(model, document, sources, job_of(request).id)
+        return _compressed(body, encoding) if encoding else body
+
+    body = await work_on(request, work, JSON_LENGTH)
+    encoded = {"Content-Encoding": encoding} if encoding else {}
+    return Streamed(body.pieces(), body.headers(JSON_LENGTH) | encoded)
+
+
+def _compressed(body: wire.Body, encoding: str) -> wire.Body:
+    deflater = zlib.compressobj(1, wbits=_ENCODINGS[encoding])
+    chunks: list[bytes | memoryview] = []
+    for piece in body.pieces():
+        budget.spend_on([len(piece)], 1)
+        chunks.append(deflater.compress(piece))
+    return body._replace(chunks=[*chunks, deflater.flush()])
+
+
+_EXAMPLE = {
+    "inputs": [{"name": "input", "datatype": "FP32", "shape": [3], "data": [0.5, 1.5, 2.5]}]
+}
+
+
+def _model_routes(base: str, suffix: str, **schemas: Any) -> list[Route]:
+    schemas = {"op": {"type": "string", "enum": list(STEP_OPS), "default": "round"}} | schemas
+    route = functools.partial(Route, path_schemas=schemas)
+    return [
+        route("POST", f"{base}/infer", f"v2_infer{suffix}", infer, inference.InferResponse,
+              body=inference.InferRequest, example=_EXAMPLE, other_replies=(wire.BINARY,)),
+        route("GET", base, f"v2_model{suffix}", metadata, ModelMetadata),
+        route("GET", f"{base}/ready", f"v2_model_ready{suffix}", ready, ModelState),
+        route("GET", f"{base}/config", f"v2_model_config{suffix}", config, dict[str, Any]),
+    ]  # fmt: skip
+
+
+ROUTES = [
+    *_model_routes("/v2/models/{op}", ""),
+    *_model_routes(
+        "/v2/models/{op}/versions/{version}",
+        "_version",
+        version={"type": "string", "enum": ["1"], "default": "1"},
+    ),
+    Route("GET", "/v2", "v2_server", server_metadata, ServerMetadata),
+    Route("GET", "/v2/health/live", "v2_live", health.live, health.Live),
+    Route("GET", "/v2/health/ready", "v2_ready", health.ready, health.Ready),
+    Route("POST", "/v2/repository/index", "v2_index", index, list[ModelState]),
+]

@@ -1,0 +1,105 @@
+"""Every setting. Each is an OPSERVE_* variable and a flag of `opserve serve`."""
+
+import argparse
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import psutil
+from pydantic import (
+    Field,
+    FilePath,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from opserve_schema.budget import GIB, Limits
+from opserve_schema.errors import InvalidArgument
+
+_QUOTA_FILES = (
+    Path("/sys/fs/cgroup/memory.max"),
+    Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"),
+)
+
+
+def available_memory() -> int:
+    """The machine's memory, or the container's quota if that is less."""
+    sizes = [psutil.virtual_memory().total]
+    for quota in _QUOTA_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or "max"
+            sizes.append(int(quota.read_text()))
+    return int(min(sizes))
+
+
+class Settings(BaseSettings, Limits):
+    model_config = SettingsConfigDict(env_prefix="OPSERVE_", env_ignore_empty=True)
+
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
+    threads: PositiveInt | None = Field(
+        None, description="Threads for kernels. By default, the CPUs that the container may use."
+    )
+    api_key: SecretStr | None = Field(None, description="Requires `Authorization: Bearer KEY`.")
+    tls_cert: FilePath | None = Field(None, description="A PEM certificate chain; turns TLS on.")
+    tls_key: FilePath | None = Field(None, description="Its private key, if in another file.")
+    cors_origins: Annotated[list[str], NoDecode] = Field(
+        [], description="Origins whose pages may call the API, separated by commas."
+    )
+    cache_bytes: NonNegativeInt = Field(
+        default_factory=lambda: min(GIB, available_memory() // 4),
+        description="Cached tensors and packed weights. 1 GiB, or a quarter of memory if less.",
+    )
+    max_inflight_bytes: PositiveInt = Field(
+        default_factory=lambda: available_memory() // 2,
+        description="All requests in flight. Half of memory by default.",
+    )
+    max_queue: NonNegativeInt = Field(64, description="Requests that may wait for a thread.")
+    deadline_seconds: PositiveFloat = Field(60, description="From a body's end to its reply.")
+    idle_seconds: PositiveFloat = Field(30, description="A stalled upload or download.")
+    drain_seconds: NonNegativeInt = Field(
+        0, description="How long to keep serving after SIGTERM, while readiness fails."
+    )
+    log_level: Literal["info", "warning"] = Field("info", description="`info` logs each request.")
+
+    @field_validator("cors_origins", mode="before")
+    @classmethod
+    def _split(cls, given: Any) -> Any:
+        if isinstance(given, str):
+            return [origin.rstrip("/") for origin in given.replace(",", " ").split()]
+        return given
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _strip(cls, given: Any) -> Any:
+        """A secret made with `echo` ends in a newline, which no header can carry."""
+        if isinstance(given, str) and not given.strip():
+            raise ValueError("is blank")
+        return given.strip() if isinstance(given, str) else given
+
+
+def read_settings(flags: list[str]) -> Settings:
+    """Flags win over the environment."""
+    parser = argparse.ArgumentParser(
+        "opserve serve",
+        description="Each flag is also a variable: --max-queue is OPSERVE_MAX_QUEUE.",
+        argument_default=argparse.SUPPRESS,
+    )
+    for name, setting in sorted(
+        Settings.model_fields.items(), key=lambda f: f[0] in Limits.model_fields
+    ):
+        default = f" [{setting.default}]" if isinstance(setting.default, int | str) else ""
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", metavar="X", help=f"{setting.description}{default}"
+        )
+    try:
+        return Settings(**vars(parser.parse_args(flags)))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = str(problem["loc"][0])
+        source = f"--{name.replace('_', '-')} or OPSERVE_{name.upper()}"
+        raise InvalidArgument(problem["msg"], source) from None
