@@ -32,7 +32,7 @@ def field(description: str, *, default: Any = dataclasses.MISSING) -> Any:
 
 @dataclass_transform(field_specifiers=(field,))
 def model(cls: type[Model]) -> type[Model]:
-    config = ConfigDict(extra="forbid", defer_build=True, validate_default=True)
+    config = ConfigDict(extra="forbid", validate_default=True)
     built: Any = pydantic.dataclasses.dataclass(cls, config=config)
     validate = built.__init__
 
@@ -68,18 +68,22 @@ def field_names(cls: Any) -> Collection[str]:
     return names
 
 
-def translate(error: ValidationError, cls: type) -> InvalidArgument:
+def translate(error: ValidationError, cls: Any) -> InvalidArgument:
     """The most telling of pydantic's errors, as ours."""
     # A misspelt name also shows up as a missing one.
     problem = min(error.errors(), key=lambda entry: entry["type"].startswith("missing"))
-    path = join_path(*problem["loc"])
+    place = list(problem["loc"])
+    if place and isinstance(place[0], int):  # an argument that was passed by position
+        positional = [entry.name for entry in dataclasses.fields(cls) if not entry.kw_only]
+        if place[0] >= len(positional):
+            return InvalidArgument(f"only {', '.join(positional)} can be passed by position")
+        place[0] = positional[place[0]]
+    path = join_path(*place)
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, InvalidArgument):
         return type(cause)(cause.reason, join_path(path, cause.field) or None)
     if problem["type"] == "unexpected_keyword_argument":
         return _unknown_field(path, field_names(cls))
-    if problem["type"] == "unexpected_positional_argument":
-        return InvalidArgument(f"argument {path} and those after it must be passed by name")
     if problem["type"].startswith("missing"):
         return InvalidArgument("is required", path)
     rule = problem["msg"].replace("Input should", "must")

@@ -18,6 +18,7 @@ from opserve_kernels.examples.protobuf import (
     LEN,
     VARINT,
     count_varints,
+    is_utf8,
     next_field,
     varint,
 )
@@ -162,7 +163,7 @@ def _find_key(data: Any, at: int, end: int) -> tuple[int, int]:
     first = last = at
     while at < end:
         tag, start, at = next_field(data, at, end)
-        if at < 0:
+        if at < 0 or (tag == FIELD_1 and not is_utf8(data, first, last)):
             return -1, -1
         if tag == FIELD_1:
             first, last = start, at
@@ -236,13 +237,13 @@ def find_cells(
             if key_start < 0 or used == len(cells):
                 return DAMAGED if key_start < 0 else FULL, record, before, used
             index, is_ascii = find_slot(slots, text, data, key_start, key_stop, in_list)
-            slot = slots[np.uint64(index)]
-            cell, column = cells[np.uint64(used)], slot.column
+            cell, column = cells[np.uint64(used)], slots[np.uint64(index)].column
             if column < 0:
-                # The caller checks that a key is UTF-8 even if nobody wants it.
-                if slot.name < 0 and (wants_all or not is_ascii):
+                if wants_all:
                     _set(cell, record, column, key_start, key_stop, NEW_KEY + in_list, kind)
                     used, status = used + 1, UNKNOWN_KEYS
+                elif not is_ascii and not is_utf8(data, key_start, key_stop):
+                    return DAMAGED, record, before, used
                 continue
             earlier = latest[np.uint64(column)]
             while before <= earlier < used and cells[earlier].column == column:

@@ -38,17 +38,15 @@ class KeyTable:
     def text(self) -> Array:
         return np.frombuffer(self._text, np.uint8)
 
-    def add(self, keys: Iterable[Key], ignored: bool = False) -> None:
-        """An `ignored` key is known to be valid, and has no column."""
-        first = len(self._entries)
+    def add(self, keys: Iterable[Key]) -> None:
+        first = len(self.keys)
         for key in keys:
             if key not in self.columns:
                 name = key.name.encode()
-                column = self.columns[key] = -1 if ignored else len(self.keys)
+                column = self.columns[key] = len(self.keys)
                 self._entries.append((len(self._text), 2 * len(name) + key.in_list, column))
                 self._text += name + bytes(8)  # so that whole words can be read
-                if not ignored:
-                    self.keys.append(key)
+                self.keys.append(key)
         if 4 * len(self._entries) >= len(self.slots):
             self.slots = np.full(8 << len(self._entries).bit_length(), -1, SLOT)
             first = 0

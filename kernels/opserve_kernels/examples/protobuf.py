@@ -42,6 +42,25 @@ def count_varints(data: Any, at: int, end: int) -> int:
     return -1 if run or longest > 9 else count
 
 
+@outlined
+def is_utf8(data: Any, at: int, end: int) -> bool:
+    """Protobuf refuses a string that is not, even one that nobody reads."""
+    while at < end:
+        lead = byte(data, at)
+        more = (lead >= 0xC0) + (lead >= 0xE0) + (lead >= 0xF0)
+        if 0x80 <= lead < 0xC2 or lead > 0xF4 or at + more >= end:
+            return False
+        # The second byte's range rules out padded forms, surrogates and anything past U+10FFFF.
+        low = 0xA0 if lead == 0xE0 else 0x90 if lead == 0xF0 else 0x80
+        high = 0x9F if lead == 0xED else 0x8F if lead == 0xF4 else 0xBF
+        for index in range(at + 1, at + 1 + more):
+            if not low <= byte(data, index) <= high:
+                return False
+            low, high = 0x80, 0xBF
+        at += 1 + more
+    return True
+
+
 @helper
 def _header(data: Any, at: int, end: int) -> tuple[int, int, int]:
     """A field's tag and the range of its payload, which for a group's tags is empty."""

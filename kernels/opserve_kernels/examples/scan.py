@@ -67,8 +67,10 @@ class Column(NamedTuple):
     """The values of all cells of each kind: an array, or `Spans` for bytes."""
 
     def kinds(self) -> list[int]:
+        """In the order that they first appear."""
         tally = np.bincount(self.cells.kinds, minlength=STEPS)
-        return [kind for kind in KIND_NAMES if tally[kind]]
+        found = [kind for kind in KIND_NAMES if tally[kind]]
+        return sorted(found, key=self.cells.kinds.tobytes().index) if len(found) > 1 else found
 
     def values(self, kind: int) -> Array:
         values: Array = self.by_kind[kind].objects() if kind == BYTES else self.by_kind[kind]
@@ -180,7 +182,6 @@ def _add_keys(table: KeyTable, record: Records, cells: Array) -> None:
             keys[Key(name.decode(), kind == passes.NEW_LIST_KEY)] = None
         except UnicodeDecodeError:
             raise DataLoss(f"{record.name(0)} has a key that is not UTF-8: {brief(name)}") from None
-        if table.is_open:
-            budget.check("max_keys", len(table.keys) + len(keys), "distinct keys")
+        budget.check("max_keys", len(table.keys) + len(keys), "distinct keys")
     budget.spend(work=1000 * budget.ELEMENT_WORK)
-    table.add(keys, ignored=not table.is_open)
+    table.add(keys)

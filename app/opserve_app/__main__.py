@@ -1,0 +1,3 @@
+from opserve_app.cli import main
+
+main()

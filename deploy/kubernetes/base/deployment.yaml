@@ -1,0 +1,61 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: opserve
+spec:
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  selector:
+    matchLabels: { app.kubernetes.io/name: opserve }
+  template:
+    metadata:
+      labels: { app.kubernetes.io/name: opserve }
+      annotations: { prometheus.io/scrape: "true", prometheus.io/port: "8000" }
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false # the Service would set OPSERVE_PORT to tcp://...
+      terminationGracePeriodSeconds: 110 # the drain, the deadline and an idle download
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: { app.kubernetes.io/name: opserve }
+      containers:
+        - name: opserve
+          image: opserve
+          ports:
+            - { name: http, containerPort: 8000 }
+          env:
+            - { name: OPSERVE_DRAIN_SECONDS, value: "10" }
+            - { name: NUMBA_CACHE_DIR, value: /tmp/kernels }
+            - name: OPSERVE_API_KEY
+              valueFrom:
+                secretKeyRef: { name: opserve, key: api-key, optional: true }
+          resources:
+            requests: { cpu: "2", memory: 4Gi }
+            limits: { cpu: "2", memory: 4Gi }
+          startupProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 2
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 3
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 3
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: tmp, mountPath: /tmp }
+      volumes:
+        - name: tmp
+          emptyDir: { sizeLimit: 32Gi }

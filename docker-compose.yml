@@ -1,0 +1,43 @@
+# docker compose up                            one service, on port 8000
+# docker compose --profile replicas up proxy   two replicas behind nginx, on port 8080
+
+x-opserve: &opserve
+  build: .
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges:true]
+  restart: unless-stopped
+  stop_grace_period: 100s
+  volumes:
+    - kernels:/var/cache/opserve
+    - /tmp # uploads are spooled here, so it is a disk and not memory
+
+x-replica: &replica
+  <<: *opserve
+  profiles: [replicas]
+  environment:
+    OPSERVE_API_KEY: ${OPSERVE_API_KEY:-}
+    OPSERVE_DRAIN_SECONDS: 2
+
+services:
+  opserve:
+    <<: *opserve
+    ports: ["127.0.0.1:8000:8000"]
+    environment:
+      OPSERVE_API_KEY: ${OPSERVE_API_KEY:-}
+
+  replica-1: *replica
+  replica-2: *replica
+
+  proxy:
+    image: nginx:1.28-alpine
+    profiles: [replicas]
+    restart: unless-stopped
+    ports: ["127.0.0.1:8080:8080"]
+    volumes: ["./deploy/nginx.conf:/etc/nginx/nginx.conf:ro"]
+    depends_on:
+      replica-1: { condition: service_healthy, restart: true }
+      replica-2: { condition: service_healthy, restart: true }
+
+volumes:
+  kernels:

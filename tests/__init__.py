@@ -1,0 +1,1 @@
+"""The default tests, and in integration/ those that need more installed."""

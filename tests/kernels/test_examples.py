@@ -1,0 +1,255 @@
+import base64
+import contextlib
+from random import Random
+
+import numpy as np
+import pytest
+
+import opserve
+import opserve_kernels as kernels
+from opserve import FixedLenFeature, FixedLenSequenceFeature, RaggedFeature, VarLenFeature
+from tests import protos
+from tests.protos import field
+from tests.references import assert_same
+
+
+def examples(*features):
+    return kernels.encode_examples([{"features": each} for each in features])
+
+
+def lists(*feature_lists):
+    return kernels.encode_examples([{"feature_lists": each} for each in feature_lists])
+
+
+def plain(result):
+    """A composite as a list of its parts, each as nested lists."""
+    if isinstance(result, np.ndarray):
+        return result.tolist()
+    return list(map(plain, result if isinstance(result, list) else vars(result).values()))
+
+
+RECORDS = examples(
+    {"n": [1, 2, 3, 4], "f": 0.5, "s": b"x\0", "label": 1},
+    {"n": {"int64": []}, "f": {}},
+    {"n": [5, -6], "f": 2, "s": b"\xff"},
+)
+SEQUENCES = lists({"t": [[1], [2, 3], {}], "u": [0.5, 1.5]}, {}, {"t": [[4]], "u": [2.5]})
+
+
+@pytest.mark.parametrize(
+    ("key", "spec", "expected"),
+    [
+        ("f", FixedLenFeature([], opserve.float32, -1), [0.5, -1, 2]),
+        ("s", FixedLenFeature([1], opserve.string, [""]), [[b"x\0"], [b""], [b"\xff"]]),
+        ("absent", {"dtype": "int64", "shape": [1, 2], "default": 7}, [[[7, 7]]] * 3),
+        ("n", RaggedFeature(np.int64), [[1, 2, 3, 4, 5, -6], [[0, 4, 4, 6]]]),
+        ("f", VarLenFeature("float32"), [[[0, 0], [2, 0]], [0.5, 2], [3, 1]]),
+        (
+            "s",
+            FixedLenSequenceFeature([], "bytes", True),
+            [[[b"x\0"], [b""], [b"\xff"]], [1, 0, 1]],
+        ),
+        (
+            "n",
+            FixedLenSequenceFeature([2], "int64", default_value=9),
+            [[[[1, 2], [3, 4]], [[9, 9], [9, 9]], [[5, -6], [9, 9]]], [2, 0, 1]],
+        ),
+    ],
+)
+def test_specs(api, key, spec, expected):
+    assert plain(api.parse_examples(RECORDS, {key: spec}).features[key]) == expected
+    assert api.parse_examples([], {key: spec}).features[key] is not None
+
+
+@pytest.mark.parametrize(
+    ("key", "spec", "expected"),
+    [
+        ("t", RaggedFeature("int64"), [[1, 2, 3, 4], [[0, 3, 3, 4], [0, 1, 3, 3, 4]]]),
+        (
+            "t",
+            VarLenFeature("int64"),
+            [[[0, 0, 0], [0, 1, 0], [0, 1, 1], [2, 0, 0]], [1, 2, 3, 4], [3, 3, 2]],
+        ),
+        (
+            "u",
+            {"dtype": "float32", "allow_missing": True},
+            [[[0.5, 1.5], [0, 0], [2.5, 0]], [2, 0, 1]],
+        ),
+    ],
+)
+def test_specs_of_feature_lists(api, key, spec, expected):
+    assert (
+        plain(api.parse_examples(SEQUENCES, feature_lists={key: spec}).feature_lists[key])
+        == expected
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "second", "wrong"),
+    [
+        ("row_lengths", [2, 0, 1], [1], [2**63 - 1, 2**63 - 1, 3]),
+        ("row_splits", [0, 2, 2, 3], [0, 1], [1, 1]),
+        ("row_starts", [0, 2, 2], [0], [1]),
+        ("row_limits", [2, 2, 3], [1], [2, 1]),
+        ("value_rowids", [0, 0, 2], [0], [-1]),
+    ],
+)
+def test_partitions(api, kind, first, second, wrong):
+    spec = {
+        "r": {"type": "ragged", "dtype": "int64", "value_key": "v", "partitions": [{kind: "p"}]}
+    }
+    records = examples({"v": [1, 2, 3], "p": first}, {}, {"v": [4], "p": second})
+    assert plain(api.parse_examples(records, spec).features["r"]) == [
+        [1, 2, 3, 4],
+        [[0, 3, 3, 4], [0, 2, 2, 3, 4]],
+    ]
+    with pytest.raises(opserve.InvalidArgument, match=f"record 3, key 'p': {kind} must"):
+        api.parse_examples(records + examples({"v": [5], "p": wrong}), spec)
+
+
+def test_sparse_sorts_and_checks_its_indices(api):
+    spec = {"s": opserve.SparseFeature(["i", "j"], "v", "bytes", [3, 4])}
+    records = examples({}, {"i": [2, 0], "j": [1, 3], "v": ["a", "b"]})
+    assert plain(api.parse_examples(records, spec).features["s"]) == [
+        [[1, 0, 3], [1, 2, 1]],
+        [b"b", b"a"],
+        [2, 3, 4],
+    ]
+    with pytest.raises(opserve.InvalidArgument, match="index 3 is outside size 3"):
+        api.parse_examples(examples({"i": 3, "j": 0, "v": "a"}), spec)
+
+
+def test_numbers_inside_bytes(api):
+    value = np.int16([[1, 0], [256, 0]])
+    shape = field(2, field(2, b"\x08\x02") * 2)
+    stored = {
+        "raw": value.tobytes(),
+        "base64": base64.b64encode(value.tobytes()),
+        "tensor": b"\x08\x05" + shape + field(4, value.tobytes()),
+    }
+    specs = {name: FixedLenFeature([-1, 2], np.int16, 7, decode=name) for name in stored}
+    for found in api.parse_examples(examples(stored, {}), specs).features.values():
+        assert_same(found, np.int16([value, [[7, 7], [7, 7]]]))
+    with pytest.raises(opserve.InvalidArgument, match=r"record 1.*must agree on, found 4 bytes"):
+        api.parse_examples(examples(stored, {"raw": b"1234"}), {"raw": specs["raw"]})
+
+
+@pytest.mark.parametrize(
+    ("records", "section", "key", "spec", "says"),
+    [
+        (RECORDS, "features", "s", {"dtype": "bytes"}, "record 1 has no key 's' "),
+        (
+            RECORDS,
+            "features",
+            "f",
+            {"dtype": "float32"},
+            "record 1 has the key 'f', but with no kind",
+        ),
+        (
+            RECORDS,
+            "features",
+            "f",
+            {"dtype": "int64"},
+            "record 0, key 'f': expected int64.*float32",
+        ),
+        (
+            RECORDS,
+            "features",
+            "n",
+            {"dtype": "int64", "shape": [4], "default": 0},
+            "record 1.*4 int64.*found 0",
+        ),
+        (RECORDS, "features", "lable", {"dtype": "int64"}, "did you mean 'label'"),
+        (RECORDS, "feature_lists", "n", {"dtype": "int64"}, "under features"),
+        (SEQUENCES, "features", "t", {"dtype": "int64"}, "under feature_lists"),
+        (SEQUENCES[:1], "feature_lists", "t", {"dtype": "int64"}, "record 0, key 't', step 1"),
+        (RECORDS, "features", "n", {"dtype": "int32"}, "not int32"),
+        (RECORDS, "features", "n", {"dtype": "int64", "defualt": 1}, "did you mean 'default'"),
+        (RECORDS, "features", "n", {"dtype": "int64", "default": 0.5}, "0.5 does not fit int64"),
+        (RECORDS, "features", "n", {"dtype": "int64", "type": "raged"}, "did you mean 'ragged'"),
+    ],
+)
+def test_errors_name_the_record_and_key(api, records, section, key, spec, says):
+    with pytest.raises(opserve.InvalidArgument, match=says) as refusal:
+        api.parse_examples(records, **{section: {key: spec}})
+    assert refusal.value.field.startswith(f"{section}.{key}")
+
+
+def test_has_feature(api):
+    assert api.has_feature(RECORDS, "f").tolist() == [True, True, True]
+    assert api.has_feature(RECORDS, "f", "float32").tolist() == [True, False, True]
+    assert api.has_feature(SEQUENCES, "t", feature_list=True).tolist() == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    [
+        RECORDS[0][:-1],
+        RECORDS[0] + b"\0",
+        b"plain text",
+        field(1, field(1, field(1, b"\xff"))),
+        b"\x0b" * 999,
+    ],
+)
+def test_damage_names_the_record(api, damaged):
+    for call in (api.decode_examples, lambda records: api.has_feature(records, "x")):
+        with pytest.raises(opserve.DataLoss, match="record 1 "):
+            call([b"", damaged])
+
+
+def test_odd_records_decode_as_protobuf_and_encode_as_its_deterministic_output(api):
+    odd = protos.OddRecords(Random(5))
+    records = [odd.record() for _ in range(300)]
+    rows = api.decode_examples(records)
+    assert rows == list(map(protos.decode, records))
+    encoded = api.encode_examples(rows)
+    assert list(map(protos.decode, encoded)) == rows
+    assert encoded == [
+        protos.Record.FromString(r).SerializeToString(deterministic=True) for r in encoded
+    ]
+
+
+def test_plain_values_take_the_kind_of_their_key(api):
+    rows = [
+        {"a": 1, "b": np.int8([1]), "c": "é"},
+        {"a": [0.5], "b": [np.int64(2)], "c": {"b64": "/w"}},
+    ]
+    first, second = (
+        r["features"]
+        for r in api.decode_examples(api.encode_examples([{"features": f} for f in rows]))
+    )
+    assert first == {"a": {"float32": [1]}, "b": {"int64": [1]}, "c": {"bytes": ["é".encode()]}}
+    assert second == {"a": {"float32": [0.5]}, "b": {"int64": [2]}, "c": {"bytes": [b"\xff"]}}
+
+
+@pytest.mark.parametrize(
+    ("value", "says"),
+    [
+        ([], "plain"),
+        (2**63, "not fit int64"),
+        (1e39, "not fit float32"),
+        ([[1]], "not fit"),
+        ({"int": [1]}, "one of"),
+    ],
+)
+def test_encode_refuses(value, says):
+    with pytest.raises(opserve.InvalidArgument, match=rf"examples\[1\].features.a: .*{says}"):
+        examples({}, {"a": value})
+
+
+def test_keys_must_be_utf8_even_when_unread_or_replaced():
+    random = Random(0)
+    for _ in range(2000):
+        key = bytes(
+            random.choices(
+                b"a\x80\x8f\x90\x9f\xa0\xbf\xc1\xc2\xe0\xed\xf0\xf4\xf5", k=random.randint(1, 4)
+            )
+        )
+        record = field(1, field(1, field(1, key) + random.choice([b"", field(1, b"x")])))
+        with contextlib.nullcontext() if protos.decode(record) else pytest.raises(opserve.DataLoss):
+            kernels.has_feature([record], "x")
+
+
+def test_many_keys_that_differ_only_in_the_middle():
+    row = {f"a_long_prefix_{number:05}_and_a_suffix": {"int64": [number]} for number in range(3000)}
+    assert kernels.decode_examples(examples(row, row)) == [{"features": row}] * 2

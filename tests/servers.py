@@ -1,0 +1,91 @@
+"""Real servers on loopback, started as users start them."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+
+ROOT = Path(__file__).parent.parent
+OPSERVE = str(Path(sys.executable).with_name("opserve"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+
+
+def answers(url, **options):
+    try:
+        return httpx.get(url, **options).status_code == 200
+    except httpx.TransportError:
+        return False
+
+
+class Server:
+    """`opserve serve` with `settings` in its environment."""
+
+    def __init__(self, command=(OPSERVE, "serve"), env=None, verify=True, **settings):
+        self.port = settings.setdefault("port", free_port())
+        self.url = f"{'https' if 'tls_cert' in settings else 'http'}://127.0.0.1:{self.port}"
+        variables = {f"OPSERVE_{name.upper()}": str(value) for name, value in settings.items()}
+        self._command, self._env = command, os.environ | variables | (env or {})
+        self.http = httpx.Client(base_url=self.url, timeout=60, verify=verify)
+        self._verify = verify
+
+    def start(self):
+        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            self._command, env=self._env, stdout=self._log, stderr=subprocess.STDOUT, cwd="/"
+        )
+
+        def ready():
+            assert self.process.poll() is None, self.log
+            return answers(f"{self.url}/readyz", verify=self._verify)
+
+        try:
+            wait_until(ready, 180)
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def stop(self):
+        self.process.terminate()
+        try:
+            self.process.wait(10)
+        finally:
+            self.process.kill()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+    def connect(self):
+        return socket.create_connection(("127.0.0.1", self.port), timeout=10)
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *exception):
+        self.http.close()
+        self.stop()

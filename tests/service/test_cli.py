@@ -1,0 +1,67 @@
+import json
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+import pytest
+
+import opserve
+import opserve_kernels as kernels
+from tests.servers import OPSERVE
+
+ODD_KEY = "it's [bold]\x1b[2J\n"
+RECORDS = kernels.encode_examples(
+    [{"features": {"id": n, ODD_KEY: ["x"] * (n % 2 + 1)}} for n in range(3000)]
+)
+
+
+@pytest.fixture
+def run(tmp_path):
+    kernels.write_tfrecord(tmp_path / "data.gz", RECORDS)
+    (tmp_path / "cut").write_bytes((tmp_path / "data.gz").read_bytes()[:-999])
+    return lambda line: subprocess.run(
+        f"{OPSERVE} {line}", shell=True, cwd=tmp_path, capture_output=True, text=True
+    )
+
+
+def test_inspect_prints_a_spec_that_can_be_pasted(run):
+    printed = run("inspect '*.gz'").stdout
+    assert printed.startswith("3,000 records (Examples, gzip)") and "\x1b" not in printed
+    exec(printed[printed.index("features = {") :], pasted := {"opserve": opserve})
+    assert set(kernels.parse_examples(RECORDS, pasted["features"]).features) == {"id", ODD_KEY}
+    assert json.loads(run("inspect cut --json --salvage").stdout)["features"]["id"]["min"] == 0
+
+
+def test_head_convert_and_a_closed_pipe(run, tmp_path):
+    assert (
+        run("head cut -n 1 --offset 7 --features id").stdout
+        == '{"features":{"id":{"int64":[7]}}}\n'
+    )
+    assert run("convert data.gz data.gz -o out.parquet").returncode == 0
+    assert pq.read_table(tmp_path / "out.parquet").num_rows == 6000
+    assert run("convert data.gz -o - | head -c 1").stderr == ""
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "says"),
+    [
+        ("inspect nothing", 1, "nothing: No such file"),
+        ("head .", 1, "Is a folder"),
+        ("convert cut -o out.parquet", 1, "salvage would keep"),
+        ("convert data.gz -o no/out.parquet", 1, "no/out.parquet: No such file"),
+        ("explain 1,4,1 2,1,1 --padding same", 2, "write SAME"),
+        ("explain 1,4,one 2,1,1", 2, "not a list of integers"),
+        ("serve --threads 0", 2, "OPSERVE_THREADS"),
+    ],
+)
+def test_a_failure_is_one_line_and_leaves_no_file(run, tmp_path, line, code, says):
+    done = run(line)
+    assert (done.returncode, done.stderr.count("\n")) == (code, 1) and says in done.stderr
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "data.gz"]
+
+
+def test_explain_starts_without_the_kernels():
+    arguments = ["explain", "1x224x224x3", "(7, 7, 3, 64)", "--strides", "2", "--padding", "SAME"]
+    command = [sys.executable, "-X", "importtime", "-m", "opserve_app", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "paddings: [[2, 3], [2, 3]]" in done.stdout and "numba" not in done.stderr

@@ -1,0 +1,199 @@
+"""Overload, stalls, deadlines, draining, the API key, TLS and what the operator sees."""
+
+import json
+import os
+import resource
+import signal
+import ssl
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+import opserve
+from opserve_app import settings
+from opserve_kernels.jit import cache_folder
+from opserve_kernels.tfrecord.frames import frame
+from tests.servers import Server, wait_until
+
+KEY = {"Authorization": "Bearer s3cret"}
+# Many seconds of work: 4.5e11 multiply-adds, on a kernel that loads an input for each vector.
+SLOW = np.ones((1, 3_000_000, 1), np.float32), np.ones((160_000, 1, 1), np.float32)
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    options = {"threads": 1, "max_queue": 1, "max_inflight_bytes": 120_000_000, "idle_seconds": 1}
+    options |= {"deadline_seconds": 1.5, "api_key": "s3cret\n", "cors_origins": "http://a.test/"}
+    spool = tmp_path_factory.mktemp("spool")
+    with Server(env={"TMPDIR": str(spool)}, **options) as running:
+        running.spool = spool
+        yield running
+        wait_until(lambda: running.metric("opserve_reserved_bytes") == 0)
+
+
+def connect(server, **options):
+    return opserve.Client(server.url, **{"api_key": "s3cret", "retries": 0} | options)
+
+
+def begin_upload(server, path, size, key="s3cret"):
+    connection = server.connect()
+    headers = f"Host: x\r\nAuthorization: Bearer {key}\r\nOpserve-Json-Length: 2"
+    connection.sendall(
+        f"POST {path} HTTP/1.1\r\n{headers}\r\nContent-Length: {size}\r\n\r\n{{".encode()
+    )
+    return connection
+
+
+def test_the_key_is_checked_before_the_body_and_never_logged(strict):
+    with begin_upload(strict, "/v1/round", 10**8, key="wrong") as connection:
+        assert connection.recv(12) == b"HTTP/1.1 401"
+    with pytest.raises(opserve.Unauthenticated):
+        connect(strict, api_key=None).info()
+    assert connect(strict).info()["threads"] == 1
+    for path in (
+        "/",
+        "/healthz",
+        "/readyz",
+        "/metrics",
+        "/docs",
+        "/openapi.json",
+        "/v2/health/live",
+    ):
+        assert strict.http.get(path).status_code == 200
+    assert strict.http.get("/v2").status_code == 401
+    assert "s3cret" not in strict.log
+
+
+def test_cors_is_off_until_set(server, strict):
+    asking = {"Origin": "http://a.test", "Access-Control-Request-Method": "POST"}
+    allowed = [
+        each.http.options("/v1/round", headers=asking).headers.get("access-control-allow-origin")
+        for each in (server, strict)
+    ]
+    assert allowed == [None, "http://a.test"]
+
+
+def test_memory_is_reserved_before_a_body_and_a_stall_gives_it_back(strict):
+    with begin_upload(strict, "/v1/round", 110_000_000) as stalled:
+        wait_until(lambda: strict.metric("opserve_reserved_bytes") > 10**8)
+        refusal = strict.http.post("/v1/round", content=bytes(10**6), headers=KEY)
+        assert (refusal.status_code, refusal.headers["Retry-After"]) == (429, "1")
+        assert connect(strict, retries=5).round(np.zeros(2_000_000)).size == 2_000_000
+        assert stalled.recv(12) == b"HTTP/1.1 408"
+    with begin_upload(strict, "/v1/round", 120_000_001) as hopeless:
+        assert hopeless.recv(12) == b"HTTP/1.1 413"
+
+
+def test_a_full_queue_refuses_and_the_deadline_stops_work(strict):
+    with connect(strict) as client, ThreadPoolExecutor(2) as pool:
+        slow = [pool.submit(client.conv, *SLOW) for _ in range(2)]
+        wait_until(lambda: strict.metric("opserve_queued_requests") == 1)
+        with pytest.raises(opserve.Unavailable, match="OPSERVE_MAX_QUEUE"):
+            client.round(1.5)
+        assert strict.http.get("/healthz").status_code == 200
+        for future in slow:
+            with pytest.raises(opserve.Timeout, match="OPSERVE_DEADLINE_SECONDS"):
+                future.result()
+
+
+def test_work_stops_when_the_caller_hangs_up(server):
+    with pytest.raises(opserve.Timeout):
+        connect(server, timeout=0.5).conv(*SLOW)
+    wait_until(lambda: server.metric("opserve_requests_total", route="/v1/conv", status="499") == 1)
+
+
+def test_a_caller_that_never_reads_loses_its_memory(strict):
+    body = json.dumps({"input": [[[1]]], "filter": [[[1]]], "paddings": 4 * 10**6})
+    head = "POST /v1/conv HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer s3cret\r\n"
+    with strict.connect() as deaf:
+        deaf.sendall(
+            f"{head}Accept: application/octet-stream\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
+        wait_until(lambda: strict.metric("opserve_reserved_bytes") > 6 * 10**7)
+        wait_until(lambda: strict.metric("opserve_reserved_bytes") == 0)
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="needs prlimit and /proc")
+def test_spool_files_end_with_their_request_even_on_a_full_disk(strict):
+    process = psutil.Process(strict.process.pid)
+
+    def spooled():
+        return sum(
+            str(strict.spool) in os.path.realpath(fd)
+            for fd in Path(f"/proc/{process.pid}/fd").iterdir()
+        )
+
+    with begin_upload(strict, "/v1/tfrecord/inspect", 10**6):
+        wait_until(spooled)
+    wait_until(lambda: not spooled())
+    process.rlimit(resource.RLIMIT_FSIZE, (10**6, resource.RLIM_INFINITY))
+    for size in (2_000_000, 900_000):  # the upload does not fit, and then its base64 does not
+        reply = strict.http.post(
+            "/v1/tfrecord/convert?format=records", content=frame(bytes(size)), headers=KEY
+        )
+        assert reply.status_code == 503 and "is full" in reply.text
+    wait_until(lambda: not spooled())
+    assert not list(strict.spool.iterdir())
+
+
+def test_one_log_line_and_bounded_labels(server):
+    server.http.get("/odd%0A%22path", headers={"X-Request-Id": "my-id"})
+    wait_until(lambda: "my-id" in server.log)
+    (line,) = [json.loads(line) for line in server.log.splitlines() if "my-id" in line]
+    assert (line["path"], line["status"], line["code"]) == ('/odd\n"path', 404, "not_found")
+    assert "odd" not in server.http.get("/metrics").text
+    assert (
+        server.http.get("/healthz", headers={"X-Request-Id": "a b"})
+        .headers["X-Request-Id"]
+        .isalnum()
+    )
+
+
+def test_no_request_compiles_anything(server, client):
+    def compiled():
+        return sorted(cache_folder().rglob("*.nbc"))
+
+    before = compiled()
+    for dtype in ("f2", "f4", "f8"):
+        x = opserve.Cached(np.ones((1, 16, 16, 16), dtype))
+        client.conv(x, np.ones((3, 3, 16, 16), dtype), algorithm="fast")
+        client.pool(x, "max", data_format="NCHW")
+    assert compiled() == before
+
+
+def test_sigterm_fails_readiness_first_and_finishes_requests_over_tls(tmp_path):
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    make = (
+        "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=x -addext subjectAltName=IP:127.0.0.1"
+    )
+    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    trust = ssl.create_default_context(cafile=cert)
+
+    def slow_body():
+        yield b'{"input":'
+        server.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: server.http.get("/readyz").status_code == 503)
+        assert server.http.post("/v1/round", json={"input": 1}).status_code == 200
+        time.sleep(2.5)  # past the drain, when no new connection is taken
+        yield b"2.5}"
+
+    with Server(tls_cert=cert, tls_key=key, verify=trust, drain_seconds=2) as server:
+        reply = httpx.post(f"{server.url}/v1/round", content=slow_body(), verify=trust)
+        assert reply.json()["output"]["data"] == 2
+        assert server.process.wait(20) == 0
+
+
+def test_defaults_follow_the_memory_quota(tmp_path, monkeypatch):
+    (tmp_path / "v2").write_text("max\n")
+    (tmp_path / "v1").write_text("400000000\n")
+    monkeypatch.setattr(
+        settings, "_QUOTA_FILES", [tmp_path / name for name in ("v2", "v1", "none")]
+    )
+    found = settings.read_settings([])
+    assert (found.cache_bytes, found.max_inflight_bytes) == (10**8, 2 * 10**8)
