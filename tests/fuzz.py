@@ -1,4 +1,4 @@
-"""Fuzzes the scanner and the file reader: NUMBA_BOUNDSCHECK=1 python -m tests.fuzz ROUNDS [SEED]."""
+"""Fuzzes the scanner and file reader: NUMBA_BOUNDSCHECK=1 python -m tests.fuzz ROUNDS [SEED]."""
 
 import gzip
 import io

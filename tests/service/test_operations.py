@@ -111,10 +111,9 @@ def test_work_stops_when_the_caller_hangs_up(server):
 def test_a_caller_that_never_reads_loses_its_memory(strict):
     body = json.dumps({"input": [[[1]]], "filter": [[[1]]], "paddings": 4 * 10**6})
     head = "POST /v1/conv HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer s3cret\r\n"
+    head += "Accept: application/octet-stream\r\n"
     with strict.connect() as deaf:
-        deaf.sendall(
-            f"{head}Accept: application/octet-stream\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        deaf.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         wait_until(lambda: strict.metric("opserve_reserved_bytes") > 6 * 10**7)
         wait_until(lambda: strict.metric("opserve_reserved_bytes") == 0)
 
@@ -186,6 +185,7 @@ def test_sigterm_fails_readiness_first_and_finishes_requests_over_tls(tmp_path):
     with Server(tls_cert=cert, tls_key=key, verify=trust, drain_seconds=2) as server:
         reply = httpx.post(f"{server.url}/v1/round", content=slow_body(), verify=trust)
         assert reply.json()["output"]["data"] == 2
+        server.http.close()  # TLS waits for an idle peer to answer its goodbye
         assert server.process.wait(20) == 0
 
 

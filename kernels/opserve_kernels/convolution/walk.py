@@ -105,13 +105,13 @@ def _segments(
 ) -> tuple[Array, Array]:
     """An axis's segments, and the index at which each band starts and the last one ends."""
     size, window, stride, dilation, before, _, out = axis
-    with budget.scratch():
-        budget.spend_on([min(2 * window, out) + window + out // band], 4 * SEGMENT.itemsize)
+    budget.spend_on([window + out // band], 64)
     reach = before - np.arange(window) * dilation
     enters, leaves = -(-reach // stride), (reach + size - 1) // stride + 1
     band_edges = np.append(np.arange(0, out, band), out)
     edges = np.unique(np.concatenate([enters, leaves, band_edges]).clip(0, out))
     edges = np.union1d(edges, edges[1:] - np.diff(edges) % run)
+    budget.spend_on(edges.shape, 3 * SEGMENT.itemsize)
     start, length = edges[:-1], np.diff(edges)
     origin = start * stride - before
     first_tap = np.maximum(-(origin // dilation), 0)

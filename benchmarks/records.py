@@ -1,0 +1,91 @@
+"""Parsing against TensorFlow, on one core: python -m benchmarks.records."""
+
+import os
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+import numpy as np
+import tensorflow as tf
+
+import opserve_kernels as kernels
+from benchmarks.timing import print_row, print_table, race
+
+rng = np.random.default_rng(0)
+Fixed = tf.io.FixedLenFeature
+
+
+def encode(count, make, section="features"):
+    return kernels.encode_examples([{section: make()} for _ in range(count)])
+
+
+def scalars():
+    """16 integers, 16 floats and 8 strings, in another order in each record, as in real files."""
+    values = {f"count_{n}": lambda n=n: int(rng.integers(4 << n)) for n in range(16)}
+    values |= {f"measure_{n}": rng.random for n in range(16)}
+    values |= {f"category_{n}": lambda: f"value {rng.integers(1000)}" for n in range(8)}
+    # Each entry follows the two bytes that open an Example of one feature.
+    entries = [[r[2:] for r in encode(8192, lambda k=k, v=v: {k: v()})] for k, v in values.items()]
+    bodies = (b"".join(row[n] for n in rng.permutation(40)) for row in zip(*entries, strict=True))
+    records = [bytes([10, len(body) & 127 | 128, len(body) >> 7]) + body for body in bodies]
+    dtypes = {"count": tf.int64, "measure": tf.float32, "category": tf.string}
+    return records, {key: Fixed([], dtypes[key.split("_")[0]]) for key in values}, {}
+
+
+def images():
+    records = encode(512, lambda: {"image": rng.bytes(50_000), "label": 3})
+    return records, {"image": Fixed([], tf.string), "label": Fixed([], tf.int64)}, {}
+
+
+def long_lists():
+    records = encode(1024, lambda: {"ids": rng.integers(30_000, size=512), "x": rng.random(512)})
+    return records, {"ids": Fixed([512], tf.int64), "x": Fixed([512], tf.float32)}, {}
+
+
+def sequences():
+    records = encode(
+        1024,
+        lambda: {"ids": rng.integers(999, size=50).tolist(), "x": rng.random((50, 8))},
+        "feature_lists",
+    )
+    steps = tf.io.FixedLenSequenceFeature
+    return records, {}, {"ids": steps([], tf.int64), "x": steps([8], tf.float32)}
+
+
+def measure(name, records, features, lists):
+    """TensorFlow gets a ready tensor and keeps its results as tensors, which favours it."""
+    tensor = tf.constant(records)
+    theirs = tf.function(
+        lambda r: (
+            tf.io.parse_sequence_example(r, {}, lists)[1]
+            if lists
+            else tf.io.parse_example(r, features)
+        )
+    )
+    spec = kernels.Spec(features=features, feature_lists=lists)
+    batch = kernels.parse_examples(records, spec)
+    for key, expected in theirs(tensor).items():
+        np.testing.assert_array_equal(
+            batch.feature_lists[key].values if lists else batch.features[key], expected
+        )
+    own = {key: kernels.FixedLenFeature(*each) for key, each in features.items()}
+    times = race(
+        {
+            "ours": lambda: kernels.parse_examples(records, own, lists),
+            "theirs": lambda: theirs(tensor),
+        },
+        seconds=0.1,
+    )
+    print_row(
+        name,
+        len(records),
+        1000 * times["theirs"],
+        1000 * times["ours"],
+        times["theirs"] / times["ours"],
+    )
+
+
+if __name__ == "__main__":
+    print_table(["records", "count", "TensorFlow ms", "opserve ms", "speed-up"])
+    for case in (scalars, images, long_lists, sequences):
+        measure(case.__name__.replace("_", " "), *case())

@@ -1,0 +1,86 @@
+"""Drives /v2 with the unchanged tritonclient and kserve clients, in their own environment."""
+
+import asyncio
+import itertools
+import json
+import sys
+
+import kserve
+import numpy as np
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+X, W = np.float32([[[1], [2], [np.inf]]]), np.float32([[[1]], [[10]]])
+RECORD = b"\n\x0f\n\r\n\x01k\x12\x08\n\x06\n\x04ab\0\0"
+SPEC = json.dumps({"k": {"type": "ragged", "dtype": "bytes"}})
+# The model, its inputs, its parameters, and the outputs to expect.
+CASES = [
+    ("round", {"input": np.float32([0.5, np.nan])}, {}, {"output": [0, np.nan]}),
+    ("conv", {"input": X, "filter": W}, {"paddings": "[[1, 0]]"}, {"output": [[[10], [21], [np.inf]]]}),
+    ("concat", {"inputs_0": np.int8([1]), "inputs_1": np.int8([2])}, {"axis": -1}, {"output": [1, 2]}),
+    ("split", {"input": np.int64([2**60, 1])}, {"num": 2}, {"outputs_0": [2**60], "outputs_1": [1]}),
+    ("affine", {"input": np.float32([1]), "scale": np.float64([3])}, {}, {"output": [3]}),
+]  # fmt: skip
+
+
+def drive_triton(url):
+    client = triton.InferenceServerClient(url.removeprefix("http://"))
+    assert (
+        client.is_server_live() and client.is_server_ready() and client.is_model_ready("conv", "1")
+    )
+    assert not client.is_model_ready("nothing")
+    assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
+    assert client.get_model_metadata("conv")["inputs"][1]["name"] == "filter"
+    assert client.get_model_config("round")["name"] == "round"
+    assert len(client.get_model_repository_index()) == 11
+
+    def infer(model, arrays, parameters, names, binary, compression=None):
+        inputs = [
+            triton.InferInput(n, a.shape, np_to_triton_dtype(a.dtype)) for n, a in arrays.items()
+        ]
+        for each, array in zip(inputs, arrays.values(), strict=True):
+            each.set_data_from_numpy(array, binary)
+        return client.infer(
+            model, inputs, parameters=parameters, request_id="7", priority=1, timeout=10**6,
+            outputs=None if binary else [triton.InferRequestedOutput(n, False) for n in names],
+            request_compression_algorithm=compression, response_compression_algorithm=compression,
+        )  # fmt: skip
+
+    for binary, compression in itertools.product([True, False], [None, "gzip", "deflate"]):
+        for model, arrays, parameters, expected in CASES:
+            result = infer(model, arrays, parameters, expected, binary, compression)
+            assert result.get_response()["id"] == "7"
+            for name, values in expected.items():
+                np.testing.assert_array_equal(result.as_numpy(name), values)
+        records, name = {"records": np.array([RECORD], object)}, "features/k/values"
+        result = infer("parse_examples", records, {"features": SPEC}, [name], binary, compression)
+        assert result.as_numpy(name)[0] == (b"ab\0\0" if binary else "ab\0\0")
+    with np.testing.assert_raises_regex(InferenceServerException, "not an allowed padding type"):
+        infer("conv", {"input": X, "filter": W}, {"padding": "same"}, [], True)
+
+
+async def drive_kserve(url):
+    client = kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v2"))
+    assert await client.is_server_live(url) and await client.is_server_ready(url)
+    assert await client.is_model_ready(url, "round")
+    for binary, (model, arrays, parameters, expected) in itertools.product([True, False], CASES):
+        if not binary and not all(np.isfinite(array).all() for array in arrays.values()):
+            continue  # this client cannot write them as JSON
+        inputs = [
+            kserve.InferInput(n, list(a.shape), np_to_triton_dtype(a.dtype))
+            for n, a in arrays.items()
+        ]
+        for each, array in zip(inputs, arrays.values(), strict=True):
+            each.set_data_from_numpy(array, binary)
+        request = kserve.InferRequest(
+            model, inputs, parameters=parameters | {"binary_data_output": binary}
+        )
+        reply = await client.infer(url, request, model_name=model)
+        for name, values in expected.items():
+            np.testing.assert_array_equal(reply.get_output_by_name(name).as_numpy(), values)
+    await client.close()
+
+
+if __name__ == "__main__":
+    drive_triton(sys.argv[1])
+    asyncio.run(drive_kserve(sys.argv[1]))

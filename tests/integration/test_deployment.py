@@ -1,0 +1,159 @@
+"""Packages, the image's commands, manifests, and nginx before real replicas."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+import opserve
+import opserve_kernels as kernels
+from tests.references import assert_same
+from tests.servers import ROOT, Server, answers, free_port, wait_until
+
+BIN = Path(sys.executable).parent
+PINS = ["--quiet", "--constraint", ROOT / "requirements/serve.txt"]
+
+
+def run(*command, cwd=ROOT, **options):
+    return subprocess.run(
+        command, check=True, cwd=cwd, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
+def environment(folder):
+    run(sys.executable, "-m", "venv", folder)
+    return folder / "bin"
+
+
+def source(kind, subfolder, tmp_path):
+    """A wheel built from the sdist, or the git URL of this checkout."""
+    if kind == "git":
+        return f"git+{ROOT.as_uri()}" + (f"#subdirectory={subfolder}" if subfolder else "")
+    run(BIN / "python", "-m", "build", "--outdir", tmp_path / "dist", ROOT / subfolder)
+    return next((tmp_path / "dist").glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    """The Dockerfile's COPY and pip lines, run in a clean environment."""
+    folder = tmp_path_factory.mktemp("image")
+    scripts, work = environment(folder / "venv"), folder / "src"
+    work.mkdir()
+    for line in (ROOT / "Dockerfile").read_text().splitlines():
+        if line.startswith("COPY"):
+            *names, target = line.split()[1:]
+            for name in names:
+                if (ROOT / name).is_dir():
+                    shutil.copytree(ROOT / name, work / target)
+                else:
+                    (work / target).mkdir(exist_ok=True)
+                    shutil.copy(ROOT / name, work / target)
+        elif line.startswith("RUN pip"):
+            run(scripts / "pip", *line.split()[2:], cwd=work)
+    shutil.rmtree(work)
+    return scripts
+
+
+def test_the_images_commands_start_with_nothing_writable_but_a_temporary_folder(image, tmp_path):
+    health, entry, command = map(
+        json.loads, re.findall(r"(?:CMD|ENTRYPOINT) (\[.*\])", (ROOT / "Dockerfile").read_text())
+    )
+    env = {"NUMBA_CACHE_DIR": "/proc/read-only", "HOME": "/proc", "TMPDIR": str(tmp_path)}
+    with Server([image / entry[0], *command], env) as server:
+        run(image / health[0], *health[1:], env=os.environ | {"OPSERVE_PORT": str(server.port)})
+        assert "opserve" in server.http.get("/").text
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_service_installs(image, tmp_path, kind):
+    run(image / "pip", "uninstall", "--yes", "opserve")
+    run(image / "pip", "install", *PINS, source(kind, "", tmp_path))
+    with Server([image / "opserve", "serve"]) as server:
+        assert opserve.Client(server.url).round(2.5) == 2
+        assert server.http.get("/static/icon.svg").status_code == 200
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_client_installs_alone(server, tmp_path, kind):
+    scripts = environment(tmp_path / "venv")
+    run(scripts / "pip", "install", *PINS, source(kind, "clients", tmp_path))
+    assert not re.search("numba|fastapi", run(scripts / "pip", "list"))
+    code = f"import opserve; print(opserve.Client({server.url!r}).round([2.5]))"
+    assert run(scripts / "python", "-c", code, cwd=tmp_path) == "[2.]\n"
+
+
+def test_docker_files():
+    run(BIN / "hadolint", "Dockerfile")
+    assert run("docker-compose", "config", "--services").split() == ["opserve"]
+    assert "proxy" in run("docker-compose", "--profile", "replicas", "config", "--services")
+
+
+def test_kubernetes_manifests(tmp_path):
+    built = run("kubectl", "kustomize", "deploy/kubernetes")
+    service = yaml.safe_load((ROOT / "deploy/kubernetes/kserve/inference-service.yaml").read_text())
+    # KServe's own schema is not at hand, but its containers are a Pod's.
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": service["metadata"]}
+    pod["spec"] = {"containers": service["spec"]["predictor"]["containers"]}
+    (tmp_path / "all.yaml").write_text(f"{built}---\n{yaml.dump(pod)}")
+    run(BIN / "kubernetes-validate", "--strict", tmp_path / "all.yaml")
+    kinds = {each["kind"] for each in yaml.safe_load_all(built)}
+    assert kinds == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"}
+
+
+def test_no_call_fails_when_one_replica_is_killed_and_another_drains(rng, tmp_path):
+    x, w = (
+        rng.standard_normal((1, 40, 40, 32), np.float32),
+        rng.standard_normal((3, 3, 32, 32), np.float32),
+    )
+    expected, cached, calls, stop = kernels.conv(x, w), opserve.Cached(w), [], threading.Event()
+    url = f"http://127.0.0.1:{(port := free_port())}"
+
+    def load():
+        with opserve.Client(url) as client:
+            while not stop.is_set():
+                assert_same(client.conv(x, cached), expected)
+                calls.append(1)
+
+    def more_calls():
+        goal = len(calls) + 200
+        wait_until(lambda: len(calls) > goal, 60)
+
+    with Server(drain_seconds=2) as first, Server(drain_seconds=2) as second:
+        config = (
+            (ROOT / "deploy/nginx.conf")
+            .read_text()
+            .replace("listen 8080", f"listen 127.0.0.1:{port}")
+        )
+        for number, replica in enumerate([first, second], 1):
+            config = config.replace(f"replica-{number}:8000", f"127.0.0.1:{replica.port}")
+        (tmp_path / "nginx.conf").write_text(config.replace("/tmp/", f"{tmp_path}/"))
+        nginx = subprocess.Popen(["nginx", "-c", tmp_path / "nginx.conf", "-g", "daemon off;"])
+        with ThreadPoolExecutor(4) as pool:
+            try:
+                wait_until(lambda: answers(f"{url}/readyz"))
+                callers = [pool.submit(load) for _ in range(4)]
+                more_calls()
+                assert all(each.metric("opserve_cache_hits_total") for each in (first, second))
+                first.process.kill()
+                more_calls()
+                first.start()
+                second.stop()
+                assert second.process.returncode == 0
+                more_calls()
+                stop.set()
+                for caller in callers:
+                    caller.result()
+            finally:
+                stop.set()
+                nginx.terminate()
+                nginx.wait(20)
