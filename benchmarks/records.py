@@ -3,7 +3,6 @@
 import os
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
-os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 import numpy as np
 import tensorflow as tf
@@ -19,7 +18,16 @@ def encode(count, make, section="features"):
     return kernels.encode_examples([{section: make()} for _ in range(count)])
 
 
-def scalars():
+def numbers():
+    """20 integers and 20 floats, in one order."""
+    records = encode(
+        8192,
+        lambda: {f"f{n}": rng.random() if n % 2 else int(rng.integers(1000)) for n in range(40)},
+    )
+    return records, {f"f{n}": Fixed([], tf.float32 if n % 2 else tf.int64) for n in range(40)}, {}
+
+
+def mixed_scalars():
     """16 integers, 16 floats and 8 strings, in another order in each record, as in real files."""
     values = {f"count_{n}": lambda n=n: int(rng.integers(4 << n)) for n in range(16)}
     values |= {f"measure_{n}": rng.random for n in range(16)}
@@ -86,6 +94,9 @@ def measure(name, records, features, lists):
 
 
 if __name__ == "__main__":
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
     print_table(["records", "count", "TensorFlow ms", "opserve ms", "speed-up"])
-    for case in (scalars, images, long_lists, sequences):
+    for case in (numbers, mixed_scalars, images, long_lists, sequences):
         measure(case.__name__.replace("_", " "), *case())

@@ -1,4 +1,4 @@
-"""ResNet-18 over loopback against PyTorch and ONNX Runtime in process: python -m benchmarks.resnet."""
+"""ResNet-18 over loopback, against PyTorch and ONNX Runtime: python -m benchmarks.resnet."""
 
 import numpy as np
 import torch

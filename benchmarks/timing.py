@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 
 def race(
-    contenders: Mapping[str, Callable[[], object]], rounds: int = 7, seconds: float = 0.05
+    contenders: Mapping[str, Callable[[], object]], rounds: int = 9, seconds: float = 0.03
 ) -> dict[str, float]:
     """Seconds per call: the median of each round, and then the best round.
 
@@ -15,7 +15,7 @@ def race(
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(0.02)  # lets the previous contender's threads stop spinning
+            time.sleep(0.01)  # lets the previous contender's threads stop spinning
             call()
             times, deadline = [], time.perf_counter() + seconds
             while len(times) < 3 or time.perf_counter() < deadline:

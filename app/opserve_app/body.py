@@ -52,11 +52,7 @@ class Body:
             self._data = memoryview(grown)
             return
         self._admit(size := int(stated), plain)
-        self._data = (
-            aligned_empty((size,), np.dtype(np.uint8)).data
-            if size > 4096
-            else memoryview(bytearray(size))
-        )
+        self._data = aligned_empty((size,), np.dtype(np.uint8)).data
         filled = 0
         async for chunk in _chunks(self._request, self._job):
             self._data[filled : filled + len(chunk)] = chunk

@@ -4,13 +4,13 @@ import numpy as np
 
 from opserve_schema import budget
 from opserve_schema.arrays import Affine, Cast, Reshape, Round, Transpose
-from opserve_schema.dtypes import NAMES, Array, DType, Shape
+from opserve_schema.dtypes import NAMES, Array, DType, Shape, aligned_empty
 from opserve_schema.errors import InvalidArgument
 
 
 def _empty(shape: Shape, dtype: DType) -> Array:
     budget.spend_on(shape, dtype.itemsize)
-    return np.empty(shape, dtype)
+    return aligned_empty(shape, dtype)
 
 
 def _copy(array: Array, dtype: DType) -> Array:

@@ -73,9 +73,9 @@ BytesOut = Annotated[Array, ArrayOf(np.uint8, writable=True)]
 wide: Callable[[Any], int] = cast(Any, np.int64)
 """In a kernel, makes any integer an int64, so that a helper is compiled only once."""
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
-# Helpers allocate nothing, so they need not count references.
-_HELPER_OPTIONS = _OPTIONS | {"_nrt": False, "no_cpython_wrapper": True}
+# Kernels allocate nothing, so they need not count references, which slowed the scanner.
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
+_HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
 _compiling = threading.Lock()
 
 

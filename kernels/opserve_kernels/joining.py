@@ -10,7 +10,7 @@ from opserve_kernels.jit import Ints, kernel
 from opserve_kernels.vector import Emitter, Value, emitted
 from opserve_schema import budget
 from opserve_schema.arrays import Concat, ConcatGrad, Split
-from opserve_schema.dtypes import BYTES, Array
+from opserve_schema.dtypes import BYTES, Array, aligned_empty
 
 _THIN_BYTES = 256  # NumPy calls memmove for each row, which only longer rows repay
 _MANY_ROWS = 1024
@@ -21,7 +21,7 @@ _BLOCK_BYTES = 1 << 14  # of the whole, which stays in the L1 cache while the pa
 def concat(op: Concat) -> Array:
     dtype = op.inputs[0].dtype
     budget.spend_on(op.output_shape, dtype.itemsize)
-    whole = np.empty(op.output_shape, dtype)
+    whole = aligned_empty(op.output_shape, dtype)
     sizes = [part.shape[op.axis] for part in op.inputs]
     if not _copy_thin_rows(whole, op.inputs, sizes, op.axis, joins=True):
         np.concatenate(op.inputs, op.axis, out=whole)
@@ -44,7 +44,7 @@ def _cut(
         shape = (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
         wanted = needed is None or needed[index]
         budget.spend_on(shape if wanted else (), whole.itemsize)
-        parts.append(np.empty(shape, whole.dtype) if wanted else None)
+        parts.append(aligned_empty(shape, whole.dtype) if wanted else None)
     if not _copy_thin_rows(whole, parts, sizes, axis, joins=False):
         for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
             if part is not None:
@@ -85,7 +85,7 @@ def _copy_block(
         fitting = (width > size - 1).choose(v.integer(size), fitting)
     for size in v.cases(fitting, _MOVE_BYTES):
         for single in v.cases(width < size + 1, [0, 1]):
-            with v.loop(rows) as row:
+            with v.loop(rows, unrolls=bool(single)) as row:
                 target, source = to[0] + row * to[1], origin[0] + row * origin[1]
                 if not single:
                     with v.loop(

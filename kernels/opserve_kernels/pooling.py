@@ -3,11 +3,17 @@
 import functools
 import math
 
-import numpy as np
-
 from opserve_kernels import layout, threads
 from opserve_kernels.convolution.tile import each_tap
-from opserve_kernels.convolution.walk import ROWS, TILE, Grid, Segments, Walk, list_tiles, plan_walk
+from opserve_kernels.convolution.walk import (
+    ROWS,
+    Grid,
+    Segments,
+    Tiles,
+    Walk,
+    list_tiles,
+    plan_walk,
+)
 from opserve_kernels.jit import FLOAT_DTYPES, Floats, FloatsOut, Ints, IntsOut, kernel
 from opserve_kernels.threads import claim
 from opserve_kernels.vector import Emitter, Fields, Value, Variable, emitted
@@ -29,8 +35,8 @@ def pool(op: Pool) -> Array:
     x = layout.contiguous(op.input, dtype)
     x = layout.to_channels_last(x) if transposes else x
     walk = _plan(geometry)
-    arguments = x.reshape(-1), y.reshape(-1), op.mode == "avg", geometry.in_channels, *walk[:3]
-    threads.share(functools.partial(_pool, *arguments), walk.boxes, 8 * reads, None)
+    arguments = x.reshape(-1), y.reshape(-1), op.mode == "avg", geometry.in_channels
+    threads.share(walk.over(_pool, *arguments), walk.boxes, 8 * reads, None)
     return layout.rounded(layout.to_channels_first(y) if transposes else y, op.input.dtype)
 
 
@@ -75,10 +81,10 @@ def _pool(
     grids: Grid,
     band_starts: Ints,
     segments: Segments,
+    tiles: Tiles,
     counter: IntsOut,
 ) -> None:
     grid = grids[0]
-    tiles = np.empty(grid.most_tiles, TILE)
     box = claim(counter)
     while box >= 0:
         for index in range(list_tiles(grid, band_starts, segments, box, tiles)):

@@ -9,9 +9,11 @@ from numba import types
 from numba.core import cgutils
 
 from opserve_kernels.jit import BytesOut, Ints, IntsOut, array_over, helper, kernel, primitive, wide
+from opserve_kernels.vector import Emitter, Value, emitted
 from opserve_schema import budget
 from opserve_schema.dtypes import BYTES, Array
 
+HIGH_BITS = ~0x7F7F7F7F7F7F7F7F  # of each byte in a word
 _SLICE = 1 << 16  # objects made without letting go of the GIL
 
 
@@ -73,6 +75,22 @@ def bytes_at(context: Any, builder: Any, address: Any, size: Any) -> Any:
     )
 
 
+@primitive(types.void(types.int64, types.int64, types.int64))
+def copy_bytes(context: Any, builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in (target, source))
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@primitive(types.int64(types.int64))
+def count_ones(context: Any, builder: Any, bits: Any) -> Any:
+    return builder.ctpop(bits)
+
+
+@emitted
+def prefetch(v: Emitter, address: Value) -> None:
+    v.prefetch(address)
+
+
 @primitive(types.UniTuple(types.int64, 2)(types.int64))
 def _contents(context: Any, builder: Any, slot: Any) -> Any:
     """The address and size of the `bytes` whose pointer is stored at `slot`."""
@@ -132,6 +150,7 @@ def _locate(objects: int, addresses: IntsOut, sizes: IntsOut) -> None:
 @kernel(nogil=False)
 def _make_objects(objects: int, addresses: Ints, sizes: Ints) -> bool:
     for index in range(len(sizes)):
+        prefetch(addresses[min(index + 16, len(sizes) - 1)])  # a column's strings lie far apart
         if not _store_bytes(objects + 8 * index, addresses[index], sizes[index]):
             return False
     return True
@@ -141,7 +160,5 @@ def _make_objects(objects: int, addresses: Ints, sizes: Ints) -> bool:
 def _pack(addresses: Ints, sizes: Ints, data: BytesOut) -> None:
     end = 0
     for index in range(len(sizes)):
-        string = bytes_at(addresses[index], sizes[index])
-        for at in range(len(string)):
-            data[np.uint64(end + at)] = string[at]
-        end += len(string)
+        copy_bytes(data.ctypes.data + end, addresses[index], sizes[index])
+        end += sizes[index]

@@ -49,8 +49,11 @@ if hasattr(os, "register_at_fork"):  # a forked child, such as a DataLoader work
 
 def share(run: Callable[[Array], None], tasks: int, work: int, threads: int | None) -> None:
     """Calls `run(counter)` on up to `threads` threads, which `claim` the tasks among them."""
+    if work < 2 * _WORK_PER_HELPER:
+        run(np.array([0, tasks]))
+        return
     helpers = min(threads or size(), size(), tasks, work // _WORK_PER_HELPER) - 1
-    per_round = max(helpers + 1, 1, tasks * _WORK_PER_ROUND // max(work, 1))
+    per_round = max(helpers + 1, tasks * _WORK_PER_ROUND // work)
     for first in range(0, tasks, per_round):
         budget.spend()
         counter = np.array([first, min(first + per_round, tasks)])

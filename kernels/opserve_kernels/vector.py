@@ -19,6 +19,14 @@ from opserve_kernels.jit import VECTORS
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 
 
+# Named outright, as LLVM stops seeing them in the general form once it has moved a part of it.
+_PERMUTES = {
+    ("avx512", 4): "x86.avx512.permvar.sf.512",
+    ("avx512", 8): "x86.avx512.permvar.df.512",
+    ("avx2", 4): "x86.avx2.permps",
+}
+
+
 class Value:
     """An int64, a pointer or a vector of floats, with the operators that suit it."""
 
@@ -63,6 +71,9 @@ class Value:
 
     def __or__(self, other: "Value") -> "Value":
         return Value(self.builder, self.builder.or_(self.raw, other.raw))
+
+    def equals(self, other: "Operand") -> "Value":
+        return self._compare("==", other)
 
     def is_nan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
@@ -155,12 +166,11 @@ class Emitter:
             else:
                 self.builder.store(vector.raw, address, align=1)
 
-    def prefetch(self, pointer: Value) -> None:
-        """Asks for a cache line. Any address is safe."""
-        address = self.builder.bitcast(pointer.raw, cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
-        self.builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+    def prefetch(self, place: Value) -> None:
+        """Asks for the cache line at a pointer or an address. Any is safe."""
+        convert = self.builder.inttoptr if place.raw.type == _I64 else self.builder.bitcast
+        arguments = [convert(place.raw, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)]
+        self._intrinsic("prefetch.p0", arguments, ir.VoidType())
 
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
         return self._call("fmuladd", [a.raw, b.raw, addend.raw])
@@ -171,9 +181,11 @@ class Emitter:
         return self._value(self.builder.shuffle_vector(a.raw, b.raw, indices))
 
     def permute(self, vector: Value, order: Value) -> Value:
-        """Picks lanes by the integers at `order`. LLVM turns this into one instruction on x86."""
+        """Picks lanes by the integers at `order`."""
         kind = ir.VectorType(ir.IntType(8 * self._itemsize), self.lanes)
         indices = self.builder.load(self.builder.bitcast(order.raw, kind.as_pointer()), align=1)
+        if name := _PERMUTES.get((VECTORS.name, self._itemsize)):
+            return self._intrinsic(name, [vector.raw, indices], self._type)
         picked = ir.Constant(self._type, None)
         for lane in map(_I32, range(self.lanes)):
             element = self.builder.extract_element(
@@ -200,8 +212,8 @@ class Emitter:
         self.builder.store(moved, self.builder.inttoptr(target.raw, pointer), align=1)
 
     @contextmanager
-    def loop(self, stop: Value, step: Value | int = 1) -> Iterator[Value]:
-        """`range(0, stop, step)`, never unrolled: that cost seconds to compile and won nothing."""
+    def loop(self, stop: Value, step: Value | int = 1, unrolls: bool = False) -> Iterator[Value]:
+        """`range(0, stop, step)`, by default not unrolled: in tiles that only slowed compiling."""
         builder = self.builder
         index = Variable(self.integer(0))
         body, done = builder.append_basic_block(), builder.append_basic_block()
@@ -213,7 +225,12 @@ class Emitter:
         repeat = builder.cbranch((index.value < stop).raw, body, done)
         module = builder.module
         options = ir.MDValue(module, [], name=str(len(module.metadata)))
-        options.operands = (options, module.add_metadata(["llvm.loop.unroll.disable"]))
+        options.operands = (
+            options,
+            module.add_metadata(
+                ["llvm.loop.unroll.count", _I32(4)] if unrolls else ["llvm.loop.unroll.disable"]
+            ),
+        )
         repeat.set_metadata("llvm.loop", options)
         builder.position_at_end(done)
 
@@ -245,11 +262,13 @@ class Emitter:
         return self.builder.shuffle_vector(vector, vector, zeros)
 
     def _call(self, name: str, arguments: list[Any], result: Any = None) -> Value:
-        name = f"llvm.{name}.v{self.lanes}f{8 * self._itemsize}" + (
-            ".p0" if "masked" in name else ""
-        )
-        kind = ir.FunctionType(result or self._type, [argument.type for argument in arguments])
-        function = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        """An intrinsic that exists for every vector type."""
+        suffix = f"v{self.lanes}f{8 * self._itemsize}" + (".p0" if "masked" in name else "")
+        return self._intrinsic(f"{name}.{suffix}", arguments, result or self._type)
+
+    def _intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
         return self._value(self.builder.call(function, arguments))
 
     def _value(self, raw: Any) -> Value:

@@ -64,10 +64,11 @@ class Budget:
             )
 
     def spend(self, memory: int, work: int) -> None:
-        self.check("max_request_bytes", self.memory + memory, "bytes of memory needed")
-        self.check("max_work", self.work + work, "operations needed")
         self.memory += memory
         self.work += work
+        if self.memory > self.limits.max_request_bytes or self.work > self.limits.max_work:
+            self.check("max_request_bytes", self.memory, "bytes of memory needed")
+            self.check("max_work", self.work, "operations needed")
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -100,7 +101,7 @@ def spend(memory: int = 0, work: int = 0) -> None:
 
 def elements(shape: Iterable[int]) -> int:
     """The size to charge for. A zero counts as 1, since loops still run over the other axes."""
-    return math.prod(size or 1 for size in shape)
+    return math.prod(filter(None, shape))
 
 
 def spend_on(shape: Iterable[int], itemsize: int) -> None:
@@ -110,11 +111,13 @@ def spend_on(shape: Iterable[int], itemsize: int) -> None:
         budget.spend(count * itemsize, count * ELEMENT_WORK)
 
 
-@contextmanager
-def scratch() -> Iterator[None]:
+class scratch:
     """Gives back the memory charged inside. The work stays charged."""
-    budget = _active.get()
-    held = budget.memory if budget else 0
-    yield
-    if budget:
-        budget.memory = held
+
+    def __enter__(self) -> None:
+        self._budget = _active.get()
+        self._held = self._budget.memory if self._budget else 0
+
+    def __exit__(self, *exception: object) -> None:
+        if self._budget:
+            self._budget.memory = self._held

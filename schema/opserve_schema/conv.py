@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import KW_ONLY
+from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from opserve_schema.dtypes import Array, Shape
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.model import Count, Output, field, model
+from opserve_schema.model import Count, Output, field, field_names, model
 from opserve_schema.op import FLOATS, Op, OptionalTensor, Tensor
 from opserve_schema.window import (
     Geometry,
@@ -164,6 +165,8 @@ class ConvAttributes(WindowAttributes):
         return InvalidArgument(reason, "filter")
 
 
+_ATTRIBUTES = attrgetter(*field_names(ConvAttributes))
+_recent: dict[Any, Geometry] = {}
 _BIAS = "One value per output channel."
 
 
@@ -190,7 +193,12 @@ class Conv(ConvAttributes, Op[Output]):
 
     def check(self) -> None:
         bias_shape = None if self.bias is None else self.bias.shape
-        self.geometry = self.resolve(self.input.shape, self.filter.shape, bias_shape)
+        # Pipelines and loops repeat the same few layers, and the rules cost more than a tiny one.
+        key = (self.input.shape, self.filter.shape, bias_shape, _ATTRIBUTES(self))
+        self.geometry = _recent.get(key) or self.resolve(*key[:3])
+        if len(_recent) >= 1024:
+            _recent.clear()
+        _recent[key] = self.geometry
         check_residual(self.residual, self.geometry)
 
 

@@ -26,6 +26,8 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 def read_dtype(given: Any) -> DType:
     """A name, a NumPy dtype or scalar type, or a TensorFlow dtype."""
+    if type(given) is str and given in BY_NAME:
+        return BY_NAME[given]
     name = getattr(given, "as_numpy_dtype", given)
     if isinstance(name, np.dtype | type):
         dtype = np.dtype(name)
@@ -40,6 +42,8 @@ def read_dtype(given: Any) -> DType:
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
     """`np.empty` on a cache line, where vector loads and stores are fastest."""
     size = math.prod(shape) * dtype.itemsize
+    if size < 4096 or dtype.hasobject:  # finding the address would cost more than it saves
+        return np.empty(shape, dtype)
     memory = np.empty(size + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
 

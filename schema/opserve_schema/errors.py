@@ -2,8 +2,7 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 
@@ -127,14 +126,18 @@ def join_path(*parts: str | int | None) -> str:
     return path
 
 
-@contextmanager
-def within(*parts: str | int) -> Iterator[None]:
+class within:
     """Puts `parts` in front of the field of any error raised inside."""
-    try:
-        yield
-    except OpserveError as error:
-        error.field = join_path(*parts, error.field)
-        raise
+
+    def __init__(self, *parts: str | int) -> None:
+        self._parts = parts
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, OpserveError):
+            error.field = join_path(*self._parts, error.field)
 
 
 _BRIEF = reprlib.Repr()

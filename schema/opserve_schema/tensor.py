@@ -112,6 +112,8 @@ def read_tensor(given: Any, sources: Sources) -> Array | Cached | Values:
     """An array, or `Values` for a bare list, whose dtype depends on the op's other tensors."""
     if isinstance(given, Cached | Values):
         return given
+    if isinstance(given, np.ndarray):
+        return as_array(given)
     if isinstance(given, dict) and given.keys() != {"b64"}:
         return _read_object(given, sources)
     if type(given) in PLAIN_TYPES or isinstance(given, list | tuple):
@@ -130,7 +132,7 @@ def as_array(given: Any) -> Array:
             array = np.asarray(given, BYTES)  # again, as NumPy's strings drop trailing NULs
     except (TypeError, ValueError) as error:
         raise InvalidArgument(f"is not a tensor: {error}") from None
-    if array.dtype == BYTES and set(map(type, array.flat)) - {bytes}:
+    if array.dtype.hasobject and set(map(type, array.flat)) - {bytes}:
         return np.fromiter(map(read_bytes, array.flat), BYTES, array.size).reshape(array.shape)
     if array.dtype in dtypes.NAMES:
         return array
@@ -149,7 +151,7 @@ def with_dtype(tensor: Array | Cached | Values, dtype: DType) -> Array:
 
 
 def read_integer(given: Any, minimum: int | None = None) -> int:
-    if isinstance(given, bool) or not isinstance(given, int | np.integer):
+    if type(given) is not int and not isinstance(given, np.integer):
         raise InvalidArgument(f"must be an integer, got {brief(given)}")
     number = operator.index(given)
     if minimum is not None and number < minimum:

@@ -18,6 +18,7 @@ JSON_LENGTH = "Opserve-Json-Length"
 BINARY = "application/octet-stream"
 JSON = "application/json"
 PIECE_BYTES = 1 << 19
+_AS_THEY_ARE = (str, bool, orjson.Fragment)
 _JS_SAFE_INTEGER = 2**53
 _PRINTED_BYTES = 48  # a value in a reply, while its text is joined and copied
 
@@ -103,8 +104,14 @@ class Writer:
         return Body([text, *self.tail], len(text))
 
     def _plain(self, value: Any) -> Any:
-        if value is None or isinstance(value, str | bool | orjson.Fragment):
+        if value is None or isinstance(value, _AS_THEY_ARE):
             return value
+        if type(value) is dict:
+            self._containers += 1
+            return {key: self._plain(entry) for key, entry in value.items()}
+        if isinstance(value, Cached):
+            inline = self.tensor(value.array) if self.style.cached_inline else _head(value.array)
+            return inline | {"sha256": value.sha256}
         if isinstance(value, int):
             unsafe = self.style.int64_as_string and abs(value) >= _JS_SAFE_INTEGER
             return str(value) if unsafe else value
@@ -123,11 +130,7 @@ class Writer:
         elif dataclasses.is_dataclass(value):
             value = {entry.name: getattr(value, entry.name) for entry in dataclasses.fields(value)}
         if isinstance(value, Mapping):
-            self._containers += 1
-            return {key: self._plain(entry) for key, entry in value.items()}
-        if isinstance(value, Cached):
-            inline = self.tensor(value.array) if self.style.cached_inline else _head(value.array)
-            return inline | {"sha256": value.sha256}
+            return self._plain(dict(value))
         return self.tensor(as_array(value))
 
     def tensor(self, array: Array) -> dict[str, Any]:

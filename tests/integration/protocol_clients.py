@@ -16,11 +16,26 @@ SPEC = json.dumps({"k": {"type": "ragged", "dtype": "bytes"}})
 # The model, its inputs, its parameters, and the outputs to expect.
 CASES = [
     ("round", {"input": np.float32([0.5, np.nan])}, {}, {"output": [0, np.nan]}),
-    ("conv", {"input": X, "filter": W}, {"paddings": "[[1, 0]]"}, {"output": [[[10], [21], [np.inf]]]}),
-    ("concat", {"inputs_0": np.int8([1]), "inputs_1": np.int8([2])}, {"axis": -1}, {"output": [1, 2]}),
-    ("split", {"input": np.int64([2**60, 1])}, {"num": 2}, {"outputs_0": [2**60], "outputs_1": [1]}),
+    (
+        "conv",
+        {"input": X, "filter": W},
+        {"paddings": "[[1, 0]]"},
+        {"output": [[[10], [21], [np.inf]]]},
+    ),
+    (
+        "concat",
+        {"inputs_0": np.int8([1]), "inputs_1": np.int8([2])},
+        {"axis": -1},
+        {"output": [1, 2]},
+    ),
+    (
+        "split",
+        {"input": np.int64([2**60, 1])},
+        {"num": 2},
+        {"outputs_0": [2**60], "outputs_1": [1]},
+    ),
     ("affine", {"input": np.float32([1]), "scale": np.float64([3])}, {}, {"output": [3]}),
-]  # fmt: skip
+]
 
 
 def drive_triton(url):

@@ -113,7 +113,8 @@ def random_example(rng, kind):
     lengths = rng.integers(3, size=rng.integers(4))
     limits, total = np.cumsum(lengths), lengths.sum()
     features = {
-        "pairs": values(2 * total), "lengths": lengths, "limits": limits, "starts": limits - lengths,
+        "pairs": values(2 * total), "lengths": lengths, "limits": limits,
+        "starts": limits - lengths,
         "splits": np.append(0, limits), "ids": np.repeat(np.arange(len(lengths)), lengths),
         "index": rng.permutation(20)[: 2 * total], "always": values(6),
     }  # fmt: skip
@@ -132,7 +133,13 @@ def test_tensorflows_own_specs(rng, kind):
         "maybe": io.FixedLenFeature([2], dtype, [fill, fill]),
         "pairs": io.VarLenFeature(dtype),
     }
-    for level in (ragged.RowLengths("lengths"), ragged.RowLimits("limits"), ragged.RowStarts("starts"), ragged.RowSplits("splits"), ragged.ValueRowIds("ids")):  # fmt: skip
+    for level in (
+        ragged.RowLengths("lengths"),
+        ragged.RowLimits("limits"),
+        ragged.RowStarts("starts"),
+        ragged.RowSplits("splits"),
+        ragged.ValueRowIds("ids"),
+    ):
         context[f"by {level.key}"] = ragged(
             dtype, "pairs", [level, ragged.UniformRowLength(2)], tf.int64
         )

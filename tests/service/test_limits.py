@@ -115,7 +115,7 @@ def test_intermediates_are_freed_but_outputs_are_not(tight):
     steps += [{"name": str(n), "op": "round", "input": {"from": str(n - 1)}} for n in range(1, 10)]
     with opserve.Client(tight.url) as client:
         assert client.pipeline(steps, ["9"])["9"].sum() == 1
-        with pytest.raises(opserve.TooLarge, match="in step '4'.*MAX_REQUEST_BYTES"):
+        with pytest.raises(opserve.TooLarge, match=r"in step '4'.*MAX_REQUEST_BYTES"):
             client.pipeline(steps, ["1", "2", "9"])
 
 

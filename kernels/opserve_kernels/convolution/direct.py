@@ -4,8 +4,8 @@ A tile keeps up to ROWS pixels × PANEL_VECTORS vectors in registers over its wh
 Weights are packed in panels one tile wide: [group][panel][tap][input channel][panel width].
 """
 
-import functools
 from collections.abc import Sequence
+from itertools import product
 from typing import Annotated
 
 import numpy as np
@@ -14,9 +14,9 @@ from opserve_kernels import threads as pool
 from opserve_kernels.convolution.tile import CACHE_BYTES, Ending, Family, Operands, Packed, each_tap
 from opserve_kernels.convolution.walk import (
     ROWS,
-    TILE,
     Grid,
     Segments,
+    Tiles,
     int_record,
     list_tiles,
     make_record,
@@ -55,7 +55,9 @@ def pack_panels(filter: Array, groups: int) -> Packed:
     depth, channels = filter.shape
     panels, width = plan_panels(channels // groups, VECTORS.lanes(filter.dtype))
     packed = allocate((groups * panels * depth * width,), filter.dtype)
-    return Packed(packed, _pack(filter.reshape(-1), packed, depth, groups, panels, width))
+    probe = np.zeros(width, filter.dtype)
+    _pack(filter.reshape(-1), packed, probe, depth, groups, panels)
+    return Packed(packed, finite=not probe.any())
 
 
 class Direct(Family):
@@ -83,7 +85,7 @@ class Direct(Family):
         return pack_panels(filter.reshape(-1, filter.shape[-1]), self.geometry.groups)
 
     def run(self, operands: Operands, threads: int | None) -> Sequence[int]:
-        run = functools.partial(_convolve, *operands, self.layer, *self.walk[:3])
+        run = self.walk.over(_convolve, *operands, self.layer)
         pool.share(run, self.tasks, self.flops, threads)
         return ()
 
@@ -123,6 +125,8 @@ def multiply_tile(
                 [Variable(v.load(start + n * v.lanes, masks[n])) for n in range(vectors)]
                 for start in starts
             ]
+            for row, n in product(tile.y[:rows], range(vectors)):
+                v.prefetch(end.y + y_at + row + n * v.lanes)
             with each_tap(v, grid, taps) as (x_tap, w_tap), v.loop(run) as k:
                 panel = weights + w_at + w_tap + k * width
                 loaded = [v.load(panel + n * v.lanes) for n in range(vectors)]
@@ -150,11 +154,11 @@ def _convolve(
     grids: Grid,
     band_starts: Ints,
     segments: Segments,
+    tiles: Tiles,
     counter: IntsOut,
 ) -> None:
     """A task is one panel over one box. No sum is split, so threads cannot change a bit."""
     layer, grid = layers[0], grids[0]
-    tiles = np.empty(grid.most_tiles, TILE)
     listed, count = -1, 0
     task = claim(counter)
     while task >= 0:
@@ -196,11 +200,10 @@ def _pack_row(
 
 @kernel(FLOAT_DTYPES)
 def _pack(
-    filter: Floats, packed: FloatsOut, depth: int, groups: int, panels: int, width: int
-) -> bool:
-    channels = filter.size // depth
+    filter: Floats, packed: FloatsOut, probe: FloatsOut, depth: int, groups: int, panels: int
+) -> None:
+    channels, width = filter.size // depth, len(probe)
     group_out = channels // groups
-    probe = np.zeros(width, packed.dtype)
     for first in range(0, depth, 16):  # a few rows at a time keep reads and writes in runs
         for chunk in range(groups * panels):
             group, panel = divmod(chunk, panels)
@@ -208,4 +211,3 @@ def _pack(
             for k in range(first, min(first + 16, depth)):
                 at = (k * channels + group * group_out + panel * width, (chunk * depth + k) * width)
                 _pack_row(filter, packed, probe, at, columns)
-    return bool(probe.sum() == 0)

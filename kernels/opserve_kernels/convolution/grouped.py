@@ -23,7 +23,7 @@ class Grouped(Lanewise):
         w_tap = self.group_in * self.lanes
         box_pixels = min(max(CACHE_BYTES // 4 // (geometry.in_channels * dtype.itemsize), 48), 1024)
         self.lay_out(
-            plan_walk(geometry, w_tap, box_pixels),
+            plan_walk(geometry, w_tap, box_pixels, keeps_rows=True),
             channels.clip(max=geometry.out_channels - 1),
             lane // self.group_out * self.group_in,
             units=geometry.groups,

@@ -6,19 +6,19 @@ needs, as in a depthwise layer, a permutation moves it there, once for each inpu
 Weights are packed as [plane][vector][tap][input channel][lane].
 """
 
-import functools
 from collections.abc import Sequence
-from typing import Annotated
+from itertools import pairwise
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
 from opserve_kernels import threads as pool
-from opserve_kernels.convolution.tile import Ending, Family, Operands, Packed, each_tap
+from opserve_kernels.convolution.tile import Ending, Family, Operands, Packed
 from opserve_kernels.convolution.walk import (
     ROWS,
-    TILE,
     Grid,
     Segments,
+    Tiles,
     Walk,
     int_record,
     list_tiles,
@@ -27,11 +27,11 @@ from opserve_kernels.convolution.walk import (
 from opserve_kernels.jit import FLOAT_DTYPES, ArrayOf, Floats, FloatsOut, Ints, IntsOut, kernel
 from opserve_kernels.layout import allocate
 from opserve_kernels.threads import claim
-from opserve_kernels.vector import Emitter, Fields, Value, Variable, emitted
+from opserve_kernels.vector import Emitter, Fields, Mask, Value, Variable, emitted
 from opserve_schema.dtypes import Array
 
 _LAYER = int_record(
-    "units per_vector unit_step unit_in unit_out run permutes w_vector bias_vector "
+    "units per_vector unit_step unit_in unit_out run permutes slides_down w_vector bias_vector "
     "planes planes_per_input x_plane y_plane w_plane bias_plane"
 )
 _Layer = Annotated[Array, ArrayOf(_LAYER)]
@@ -63,10 +63,47 @@ class Lanewise(Family):
         return bias.take(self.channels).reshape(-1)
 
     def run(self, operands: Operands, threads: int | None) -> Sequence[int]:
-        run = functools.partial(_convolve, *operands, self.order, self.layer, *self.walk[:3])
+        run = self.walk.over(_convolve, *operands, self.order, self.layer)
         # Memory, not arithmetic, sets the pace here.
         pool.share(run, self.tasks, 4 * self.flops, threads)
         return ()
+
+
+class _Line(NamedTuple):
+    """The innermost taps of a tile. Both ways of adding them give the same bits."""
+
+    inputs: list[Value]
+    weights: Value
+    taps: Value
+    x_step: Value
+    w_step: Value
+    reads: Mask
+    order: Value | None
+
+    def add_by_loading(self, v: Emitter, sums: list[Variable], run: Value) -> None:
+        with v.loop(self.taps) as tap:
+            loaded = [v.load(row + tap * self.x_step, self.reads) for row in self.inputs]
+            with v.loop(run * v.lanes if self.order else v.integer(1), v.lanes) as k:
+                weight = v.load(self.weights + tap * self.w_step + k)
+                for value, total in zip(loaded, sums, strict=True):
+                    placed = v.permute(value, self.order + k) if self.order else value
+                    total.value = v.fma(placed, weight, total.value)
+
+    def add_by_sliding(self, v: Emitter, sums: list[Variable]) -> None:
+        """For rows that lie one tap apart: each takes over the next one's input."""
+
+        def load(pointer: Value) -> Value:
+            value = v.load(pointer, self.reads)
+            return v.permute(value, self.order) if self.order else value
+
+        held = [Variable(load(row)) for row in self.inputs[:-1]]
+        with v.loop(self.taps) as tap:
+            values = [*(each.value for each in held), load(self.inputs[-1] + tap * self.x_step)]
+            weight = v.load(self.weights + tap * self.w_step)
+            for value, total in zip(values, sums, strict=True):
+                total.value = v.fma(value, weight, total.value)
+            for each, value in zip(held, values[1:], strict=True):
+                each.value = value
 
 
 @emitted
@@ -86,28 +123,41 @@ def _lanewise_tile(
     plane, input_plane = planes
     units, per_vector = layer.units * tile.pixels, layer.per_vector
     unit_step, unit_in, unit_out, run = layer.unit_step, layer.unit_in, layer.unit_out, layer.run
-    w_vector, bias_vector, taps = layer.w_vector, layer.bias_vector, tile.taps
-    for permutes in v.cases(layer.permutes, [0, 1]):
-        for rows in v.cases(tile.rows, range(1, ROWS + 1)):
-            inputs = [x + input_plane * layer.x_plane + row for row in tile.x[:rows]]
-            outputs = [plane * layer.y_plane + row for row in tile.y[:rows]]
+    w_vector, bias_vector, end = layer.w_vector, layer.bias_vector, Ending(*ending)
+    # The innermost taps go the way that the rows of a tile do.
+    taps, x_taps, w_taps = (
+        [d, (layer.slides_down > 0).choose(w, h), (layer.slides_down > 0).choose(h, w)]
+        for d, h, w in (tile.taps, grid.x_tap, grid.w_tap)
+    )
+    for rows in v.cases(tile.rows, range(1, ROWS + 1)):
+        offsets = tile.x[:rows]
+        outputs = [plane * layer.y_plane + row for row in tile.y[:rows]]
+        slides = run < 2
+        for first, second in pairwise(offsets):
+            slides &= (second - first).equals(x_taps[2])
+        method = slides.choose(layer.permutes + 2, layer.permutes) if rows > 2 else layer.permutes
+        for case in v.cases(method, range(4 if rows > 2 else 2)):
             panel = Variable(weights + plane * layer.w_plane + tile.w)
             start = Variable(bias + plane * layer.bias_plane)
             with v.loop(units, per_vector) as unit:
                 here = (units - unit < per_vector).choose(units - unit, per_vector)
                 reads, writes = v.first((here - 1) * unit_step + unit_in), v.first(here * unit_out)
-                sums = [Variable(v.load(start.value)) for _ in inputs]
-                with each_tap(v, grid, taps) as (x_tap, w_tap):
-                    loaded = [v.load(row + (unit * unit_step + x_tap), reads) for row in inputs]
-                    with v.loop(run * v.lanes if permutes else v.integer(1), v.lanes) as k:
-                        weight = v.load(panel.value + w_tap + k)
-                        for value, total in zip(loaded, sums, strict=True):
-                            placed = v.permute(value, order + k) if permutes else value
-                            total.value = v.fma(placed, weight, total.value)
+                sums = [Variable(v.load(start.value)) for _ in offsets]
                 places = [output + unit * unit_out for output in outputs]
-                Ending(*ending).write(
-                    v, [(*pair, writes) for pair in zip(sums, places, strict=True)]
-                )
+                source = x + input_plane * layer.x_plane + unit * unit_step
+                for place in places:
+                    v.prefetch(end.y + place)
+                with v.loop(taps[0]) as i, v.loop(taps[1]) as j:
+                    line = _Line(
+                        [source + (i * x_taps[0] + j * x_taps[1]) + row for row in offsets],
+                        panel.value + i * w_taps[0] + j * w_taps[1],
+                        taps[2], x_taps[2], w_taps[2], reads, order if case % 2 else None,
+                    )  # fmt: skip
+                    if case < 2:
+                        line.add_by_loading(v, sums, run)
+                    else:
+                        line.add_by_sliding(v, sums)
+                end.write(v, [(*pair, writes) for pair in zip(sums, places, strict=True)])
                 panel.value += w_vector
                 start.value += bias_vector
 
@@ -126,10 +176,10 @@ def _convolve(
     grids: Grid,
     band_starts: Ints,
     segments: Segments,
+    tiles: Tiles,
     counter: IntsOut,
 ) -> None:
     layer, grid = layers[0], grids[0]
-    tiles = np.empty(grid.most_tiles, TILE)
     ending = (y, residual, residual.size > 0, low, high)
     task = claim(counter)
     while task >= 0:

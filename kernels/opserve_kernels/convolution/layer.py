@@ -50,9 +50,10 @@ class Weights:
     def convolve(
         self, geometry: Geometry, x: Array, residual: Array | None, threads: int | None
     ) -> Array:
-        budget.spend(work=flops(geometry) + budget.elements(geometry.output_shape))
-        if 0 in geometry.output_shape:
-            return layout.allocate(geometry.output_shape, x.dtype)
+        shape = geometry.output_shape
+        budget.spend(work=flops(geometry) + budget.elements(shape))
+        if 0 in shape:
+            return layout.allocate(shape, x.dtype)
         with budget.scratch():
             y = layout.rounded(self._run(geometry, x, residual, threads, self.fast), x.dtype)
         budget.spend(memory=y.nbytes)

@@ -37,6 +37,7 @@ class Thin(Lanewise):
             np.arange(planes)[:, None] + channel,
             pixel * stride * unit_in + channel // self.group_out * self.group_in,
             units=1,
+            slides_down=geometry.axes[0].window > 1 and len(geometry.axes) > 1,
             per_vector=per_vector,
             unit_step=stride * unit_in,
             unit_in=unit_in,

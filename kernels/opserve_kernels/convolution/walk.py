@@ -7,7 +7,7 @@ A tile lists only the taps inside the input, so padding is neither stored nor mu
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -38,8 +38,9 @@ def make_record(dtype: np.dtype[Any], **values: int | Sequence[int]) -> Array:
 # Offsets and steps count elements of the input (x), the output (y) and the packed weights (w).
 SEGMENT = int_record("count pixels taps x y w x_step y_step")
 TILE = int_record("rows pixels w", taps=AXES - 1, x=ROWS, y=ROWS)
-GRID = int_record("most_tiles", first_band=AXES, bands=AXES, x_tap=AXES - 1, w_tap=AXES - 1)
+GRID = int_record("keeps_rows", first_band=AXES, bands=AXES, x_tap=AXES - 1, w_tap=AXES - 1)
 Segments = Annotated[Array, ArrayOf(SEGMENT)]
+Tiles = Annotated[Array, ArrayOf(TILE, writable=True)]
 Grid = Annotated[Array, ArrayOf(GRID)]
 
 
@@ -47,13 +48,30 @@ class Walk(NamedTuple):
     grid: Array
     band_starts: Array
     segments: Array
+    most_tiles: int
     boxes: int
 
+    def over(self, kernel: Callable[..., None], *arguments: Any) -> Callable[[Array], None]:
+        """What each thread runs: `kernel`, given this walk and a list of tiles of its own."""
 
-def plan_walk(geometry: Geometry, w_tap: int, box_pixels: int, side_by_side: bool = False) -> Walk:
+        def run(counter: Array) -> None:
+            tiles = np.empty(self.most_tiles, TILE)
+            kernel(*arguments, self.grid, self.band_starts, self.segments, tiles, counter)
+
+        return run
+
+
+def plan_walk(
+    geometry: Geometry,
+    w_tap: int,
+    box_pixels: int,
+    side_by_side: bool = False,
+    keeps_rows: bool = False,
+) -> Walk:
     """Plans boxes of about `box_pixels`, for weights that lie `w_tap` apart from tap to tap.
 
     With `side_by_side`, a row of a tile is a run of pixels along the width, not a single one.
+    With `keeps_rows`, a tile does not go on from one image row to the next.
     """
     unused = [_UNIT_AXIS] * (AXES - 1 - len(geometry.axes))
     axes = [_UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch), *unused, *geometry.axes]
@@ -78,10 +96,13 @@ def plan_walk(geometry: Geometry, w_tap: int, box_pixels: int, side_by_side: boo
     bands = [len(starts) - 1 for starts in band_starts]
     x_tap = [min(a.dilation, a.size) * stride for a, stride in zip(axes, x_strides, strict=True)]
     grid = make_record(
-        GRID, most_tiles=most_tiles, first_band=first_band, bands=bands,
+        GRID, keeps_rows=keeps_rows,
+        first_band=first_band, bands=bands,
         x_tap=x_tap[1:], w_tap=w_strides[1:],
     )  # fmt: skip
-    return Walk(grid, np.concatenate(band_starts), np.concatenate(tables), math.prod(bands))
+    return Walk(
+        grid, np.concatenate(band_starts), np.concatenate(tables), most_tiles, math.prod(bands)
+    )
 
 
 def _strides(sizes: list[int], channels: int, geometry: Geometry) -> list[int]:
@@ -140,30 +161,31 @@ def list_tiles(grid: Any, band_starts: Array, segments: Array, box: int, tiles: 
     for i in range(band_starts[d], band_starts[d + 1]):
         for j in range(band_starts[h], band_starts[h + 1]):
             for k in range(band_starts[w], band_starts[w + 1]):
-                count = _deal_region(batch, segments[i], segments[j], segments[k], tiles, count)
+                count = _deal_region(
+                    grid, batch, segments[i], segments[j], segments[k], tiles, count
+                )
     return count
 
 
 @helper
-def _deal_region(n: Any, d: Any, h: Any, w: Any, tiles: Array, count: int) -> int:
-    pixels = n.count * d.count * h.count * w.count
+def _deal_region(grid: Any, n: Any, d: Any, h: Any, w: Any, tiles: Array, count: int) -> int:
+    by_row = grid.keeps_rows and w.count >= ROWS // 2
+    pixels = w.count if by_row else n.count * d.count * h.count * w.count
     # Tiles of nearly equal size: 7 pixels go faster as 4 and 3 than as 6 and 1.
-    used = (pixels + ROWS - 1) // ROWS
-    for index in range(used):
-        tile = tiles[count + index]
-        tile.rows = pixels // used + (index < pixels % used)
-        tile.pixels, tile.w = w.pixels, d.w + h.w + w.w
-        tile.taps[0], tile.taps[1], tile.taps[2] = d.taps, h.taps, w.taps
-    row = 0
+    fewer, spare = divmod(pixels, (pixels + ROWS - 1) // ROWS)
+    row = dealt = 0
     for i in range(n.count):
         for j in range(d.count):
             for k in range(h.count):
                 x = n.x + d.x + h.x + w.x + i * n.x_step + j * d.x_step + k * h.x_step
                 y = n.y + d.y + h.y + w.y + i * n.y_step + j * d.y_step + k * h.y_step
+                dealt = 0 if by_row else dealt
                 for m in range(w.count):
                     tile = tiles[count]
                     tile.x[row], tile.y[row] = x + m * w.x_step, y + m * w.y_step
                     row += 1
-                    if row == tile.rows:
-                        count, row = count + 1, 0
+                    if row == fewer + (dealt < spare):
+                        tile.rows, tile.pixels, tile.w = row, w.pixels, d.w + h.w + w.w
+                        tile.taps[0], tile.taps[1], tile.taps[2] = d.taps, h.taps, w.taps
+                        count, row, dealt = count + 1, 0, dealt + 1
     return count

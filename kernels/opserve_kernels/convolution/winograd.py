@@ -12,7 +12,7 @@ import numpy as np
 from opserve_kernels import threads as pool
 from opserve_kernels.convolution.direct import multiply_tile, pack_panels, plan_panels
 from opserve_kernels.convolution.tile import CACHE_BYTES, Ending, Family, Operands, Packed, clamp
-from opserve_kernels.convolution.walk import GRID, ROWS, TILE, int_record, make_record
+from opserve_kernels.convolution.walk import GRID, ROWS, TILE, Grid, Tiles, int_record, make_record
 from opserve_kernels.jit import VECTORS, ArrayOf, Floats, FloatsOut, IntsOut, helper, kernel
 from opserve_kernels.layout import allocate
 from opserve_kernels.threads import claim
@@ -23,6 +23,7 @@ from opserve_schema.window import Geometry
 
 _FLOAT32 = np.dtype(np.float32)
 _LANES = VECTORS.lanes(_FLOAT32)
+_ONE_TAP = make_record(GRID)
 _OUT, _PATCH, _POSITIONS = 4, 6, 36
 # Toom-Cook at 0, ±1, ±2 and infinity.
 _INPUT = [
@@ -103,7 +104,9 @@ class Winograd(Family):
 
         def run(counter: Array) -> None:
             scratch = aligned_empty((self.scratch,), self.dtype)
-            _convolve(*operands, self.layer, splits, scratch, failed, counter)
+            _convolve(
+                *operands, self.layer, _ONE_TAP, np.zeros(1, TILE), splits, scratch, failed, counter
+            )
 
         pool.share(run, self.blocks * splits, self.flops // 3, threads)
         return list(failed.nonzero()[0])
@@ -241,6 +244,8 @@ def _convolve(
     low: float,
     high: float,
     layers: _Layer,
+    grids: Grid,
+    tiles: Tiles,
     splits: int,
     scratch: FloatsOut,
     failed: IntsOut,
@@ -252,7 +257,7 @@ def _convolve(
     probe = products[_POSITIONS * layer.out_plane :]
     zeros = probe[width:]
     probe[:] = 0
-    grid, tile = np.zeros(1, GRID)[0], np.zeros(1, TILE)[0]
+    grid, tile = grids[0], tiles[0]
     for row in range(ROWS):
         tile.x[row], tile.y[row] = row * layer.in_row, row * width
     ending = (y, residual, residual.size > 0, low, high)

@@ -20,7 +20,8 @@ from opserve_kernels.examples.protobuf import (
     count_varints,
     is_utf8,
     next_field,
-    varint,
+    read_varints,
+    short_varint,
 )
 from opserve_kernels.jit import (
     ArrayOf,
@@ -33,7 +34,7 @@ from opserve_kernels.jit import (
     outlined,
     wide,
 )
-from opserve_kernels.spans import byte, bytes_at, uint32
+from opserve_kernels.spans import byte, bytes_at, copy_bytes, prefetch, uint32, word
 from opserve_schema.dtypes import Array
 
 # The three kinds have the numbers of their fields in tf.train.Feature.
@@ -41,6 +42,7 @@ NO_KIND, BYTES, FLOAT32, INT64, STEPS = range(5)
 NEW_KEY, NEW_LIST_KEY = 5, 6
 # What a cell's range holds.
 _RUN, _FEATURE, _ENTRY = range(3)
+_VALUE = 3  # one string, or in place of a range the low and high half of one number
 DONE, FULL, UNKNOWN_KEYS, DAMAGED = range(4)
 
 _WIDE = [(name, np.int32) for name in ("record", "column", "count", "start", "stop")]
@@ -69,12 +71,9 @@ def _copy_run(data: Any, address: int, start: int, stop: int, kind: int, out: An
     if kind == BYTES:
         addresses[np.uint64(at)], sizes[np.uint64(at)] = address + start, stop - start
     elif kind == FLOAT32:
-        for index in range((stop - start) >> 2):
-            floats[np.uint64(at + index)] = uint32(data, start + 4 * index)
+        copy_bytes(floats.ctypes.data + 4 * at, address + start, stop - start)
     else:
-        while 0 <= start < stop:
-            integers[np.uint64(at)], start = varint(data, start, stop)
-            at += 1
+        read_varints(data, start, stop, integers, at)
 
 
 @helper
@@ -158,6 +157,22 @@ def _usual_entry(data: Any, start: int, stop: int) -> tuple[int, int]:
     return 0, 0
 
 
+@helper
+def _take_scalar(data: Any, cell: Any) -> bool:
+    """Reads a usual entry of one value. Kinds come in any order, so it does not branch on them."""
+    start, stop, kind = wide(cell.start), wide(cell.stop), wide(cell.kind)
+    size = stop - start
+    bits = word(data, stop - 8) >> (8 * (8 - size) & 63)
+    integer, digits = short_varint(bits)
+    is_bytes, is_integer = kind == BYTES, kind == INT64
+    is_float = (kind == FLOAT32) & (size == 4)
+    if not is_bytes | is_float | is_integer & (digits == size) & (size <= 8):
+        return False
+    value = (start | stop << 32) * is_bytes + bits * is_float + integer * is_integer
+    cell.start, cell.stop, cell.count, cell.form = value, value >> 32, 1, _VALUE
+    return True
+
+
 @outlined
 def _find_key(data: Any, at: int, end: int) -> tuple[int, int]:
     first = last = at
@@ -220,6 +235,7 @@ def find_cells(
     """
     for record in range(first_record, len(sizes)):
         data = bytes_at(addresses[record], sizes[record])
+        prefetch(addresses[min(record + 2, len(sizes) - 1)])
         before, status = used, DONE
         at = map_end = in_list = 0
         while at < len(data):
@@ -261,6 +277,8 @@ def find_cells(
                 kind,
                 _RUN if usual else _ENTRY,
             )
+            if usual and _take_scalar(data, cell):
+                continue
             if usual:
                 cell.count = _count_run(data, key_stop + 6, at, kind)
                 outcome = DONE if cell.count >= 0 else DAMAGED
@@ -278,7 +296,8 @@ def find_cells(
 @kernel()
 def tally_cells(cells: _Cells, totals: IntsOut) -> None:
     """Counts each column's cells, and then its values of each kind: four entries a column."""
-    for cell in cells:
+    for index in range(len(cells)):
+        cell = cells[index]
         if cell.column >= 0:
             totals[np.uint64(4 * cell.column)] += 1
             if NO_KIND < cell.kind < STEPS:
@@ -299,9 +318,10 @@ def copy_cells(
     floats: _Int32s,
     integers: IntsOut,
 ) -> None:
-    """Sorts cells and values by column. `cursors` starts as the running sums of the tally."""
+    """Sorts cells and values by column. `cursors` starts at where each column does."""
     out = (string_addresses, string_sizes, floats, integers)
-    for cell in cells:
+    for index in range(len(cells)):
+        cell = cells[index]
         if cell.column < 0:
             continue
         kind, place = wide(cell.kind), np.uint64(cursors[np.uint64(4 * cell.column)])
@@ -311,7 +331,14 @@ def copy_cells(
             continue
         address, cursor = addresses[np.uint64(cell.record)], np.uint64(4 * cell.column + kind)
         data = bytes_at(address, sizes[np.uint64(cell.record)])
-        if cell.form == _RUN:
+        if cell.form == _VALUE:
+            # Without a branch: the arrays of the other kinds take it in their spare first entry.
+            at, low, high = cursors[cursor], wide(cell.start), wide(cell.stop)
+            string = np.uint64(at * (kind == BYTES))
+            string_addresses[string], string_sizes[string] = address + low, high - low
+            floats[np.uint64(at * (kind == FLOAT32))] = low
+            integers[np.uint64(at * (kind == INT64))] = low & 0xFFFFFFFF | high << 32
+        elif cell.form == _RUN:
             _copy_run(data, address, wide(cell.start), wide(cell.stop), kind, out, cursors[cursor])
         else:
             _copy_runs(data, address, cell, out, cursors[cursor])

@@ -6,14 +6,13 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from opserve_kernels.jit import ArrayOf, Bytes, Ints, helper, kernel
-from opserve_kernels.spans import byte, word
+from opserve_kernels.spans import HIGH_BITS, byte, word
 from opserve_schema.dtypes import Array
 
-# `name` is twice the size, plus one for a feature list. `head` holds the first eight bytes.
-SLOT = np.dtype([("name", np.int64), ("head", np.int64), ("start", np.int64), ("column", np.int64)])
+# `name` is twice the size, plus one for a feature list. The first 16 bytes are held in the slot.
+SLOT = np.dtype([(name, np.int64) for name in ("name", "first", "second", "start", "column")])
 Slots = Annotated[Array, ArrayOf(SLOT, writable=True)]
 _MULTIPLIER = 0x2545F4914F6CDD1D
-_HIGH_BITS = ~0x7F7F7F7F7F7F7F7F
 
 
 class Key(NamedTuple):
@@ -48,16 +47,19 @@ class KeyTable:
                 self._text += name + bytes(8)  # so that whole words can be read
                 self.keys.append(key)
         if 4 * len(self._entries) >= len(self.slots):
-            self.slots = np.full(8 << len(self._entries).bit_length(), -1, SLOT)
+            self.slots = np.full(
+                SLOT.itemsize << max(len(self.keys).bit_length() + 3, 10), 255, np.uint8
+            ).view(SLOT)
             first = 0
         _insert(self.slots, self.text, np.array(self._entries[first:], np.int64).reshape(-1))
 
 
 @helper
 def _part(data: Any, at: int, stop: int) -> int:
-    """Up to eight bytes of a key, as one integer."""
+    """Up to eight bytes of a key, as one integer. Branches on its size would be mispredicted."""
     if at + 8 <= len(data):
-        return word(data, at) & (-1 if stop - at >= 8 else (1 << 8 * (stop - at)) - 1)
+        half = 4 * max(min(stop - at, 8), 0)
+        return word(data, at) & (1 << half << half) - 1
     part = 0
     for index in range(stop - at):
         part |= byte(data, at + index) << 8 * index
@@ -69,21 +71,22 @@ def find_slot(
     slots: Array, text: Array, data: Any, start: int, stop: int, in_list: int
 ) -> tuple[int, bool]:
     """The index of the slot that holds the key or would, and whether the key is plain ASCII."""
-    name, head = 2 * (stop - start) + in_list, _part(data, start, stop)
-    mixed, bits = (head ^ name) * _MULTIPLIER, head
-    for at in range(start + 8, stop, 8):
+    name = 2 * (stop - start) + in_list
+    first, second = _part(data, start, stop), _part(data, start + 8, stop)
+    mixed, bits = (first + name) * _MULTIPLIER + second, first | second
+    for at in range(start + 16, stop, 8):
         part = _part(data, at, stop)
-        mixed, bits = (mixed ^ mixed >> 29 ^ part) * _MULTIPLIER, bits | part
+        mixed, bits = (mixed ^ mixed >> 29) * _MULTIPLIER + part, bits | part
     index = (mixed ^ mixed >> 32) * _MULTIPLIER >> 36
     while True:
         index &= len(slots) - 1
         slot = slots[np.uint64(index)]
-        differs = (slot.name ^ name) | (slot.head ^ head)
+        differs = (slot.name ^ name) | (slot.first ^ first) | (slot.second ^ second)
         if not differs:
-            for at in range(start + 8, stop, 8):
+            for at in range(start + 16, stop, 8):
                 differs |= _part(data, at, stop) ^ word(text, slot.start + at - start)
         if not differs or slot.name < 0:
-            return index, not bits & _HIGH_BITS
+            return index, not bits & HIGH_BITS
         index += 1
 
 
@@ -91,6 +94,7 @@ def find_slot(
 def _insert(slots: Slots, text: Bytes, entries: Ints) -> None:
     for at in range(0, len(entries), 3):
         start, name = entries[at], entries[at + 1]
-        slot = slots[find_slot(slots, text, text, start, start + name // 2, name & 1)[0]]
-        slot.name, slot.head = name, _part(text, start, start + name // 2)
-        slot.start, slot.column = start, entries[at + 2]
+        stop = start + name // 2
+        slot = slots[find_slot(slots, text, text, start, stop, name & 1)[0]]
+        slot.first, slot.second = _part(text, start, stop), _part(text, start + 8, stop)
+        slot.name, slot.start, slot.column = name, start, entries[at + 2]

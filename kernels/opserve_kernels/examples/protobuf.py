@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core import cgutils
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 from opserve_kernels.jit import Bytes, IntsOut, array_over, helper, kernel, outlined, primitive
-from opserve_kernels.spans import byte
+from opserve_kernels.spans import HIGH_BITS, byte, count_ones, word
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss
 
@@ -31,15 +32,38 @@ def varint(data: Any, at: int, end: int) -> tuple[int, int]:
 
 
 @helper
+def short_varint(bits: int) -> tuple[int, int]:
+    """The varint at the start of eight bytes, and its size, or 9 if it is longer. No branches."""
+    ends = ~bits & HIGH_BITS
+    bits &= (ends ^ ends - 1) & ~HIGH_BITS
+    bits = bits & 0x007F007F007F007F | bits >> 1 & 0x3F803F803F803F80
+    bits = bits & 0x00003FFF00003FFF | bits >> 2 & 0x0FFFC0000FFFC000
+    return bits & 0xFFFFFFF | bits >> 4 & 0xFFFFFFF0000000, (trailing_zeros(ends) >> 3) + 1
+
+
+@helper
 def count_varints(data: Any, at: int, end: int) -> int:
     """How many varints fill the range, or -1."""
     count = run = longest = 0
+    while at + 8 <= end:
+        ends = ~word(data, at) & HIGH_BITS
+        count, run = count + count_ones(ends), run + (trailing_zeros(ends) >> 3)
+        longest, run, at = max(longest, run), leading_zeros(ends) >> 3 if ends else run, at + 8
     for index in range(at, end):
         more = byte(data, index) >> 7
-        count += 1 - more
-        run = (run + 1) * more
+        count, run = count + 1 - more, (run + 1) * more
         longest = max(longest, run)
     return -1 if run or longest > 9 else count
+
+
+@helper
+def read_varints(data: Any, at: int, end: int, values: Any, first: int) -> None:
+    """Reads a run that `count_varints` has passed."""
+    while 0 <= at < end:
+        value, size = short_varint(word(data, at) if at + 8 <= len(data) else -1)
+        value, at = (value, at + size) if size <= 8 else varint(data, at, end)
+        values[np.uint64(first)] = value
+        first += 1
 
 
 @outlined
@@ -138,8 +162,7 @@ def varints(payload: bytes | memoryview) -> Any:
 
 @kernel()
 def _read_varints(data: Bytes, values: IntsOut) -> int:
-    at = count = 0
-    while 0 <= at < len(data):
-        values[count], at = varint(data, at, len(data))
-        count += 1
-    return -1 if at < 0 else count
+    count = count_varints(data, 0, len(data))
+    if count > 0:
+        read_varints(data, 0, len(data), values, 0)
+    return count

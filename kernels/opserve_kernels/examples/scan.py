@@ -19,6 +19,7 @@ from opserve_schema.features import KINDS
 
 KIND_NAMES = dict(enumerate(KINDS, start=BYTES))
 KIND_CODES = {name: code for code, name in KIND_NAMES.items()}
+_GAP = 79
 _LARGEST_RECORD = 2**31 - 1  # protobuf's own limit
 
 
@@ -83,12 +84,15 @@ class Columns:
     def __init__(self, records: Records, table: KeyTable) -> None:
         self.records, self.table, self.size = records, table, len(records)
         spans, cells = records.spans, _find_cells(records, table)
-        totals = np.zeros((len(table.keys) + 1, 4), np.int64)
-        passes.tally_cells(cells, totals[1:].reshape(-1))
-        starts = totals.cumsum(axis=0)
-        self._starts: list[list[int]] = starts.tolist()
-        self._used = totals[1:, 0].nonzero()[0]
-        count, strings, floats, integers = self._starts[-1]
+        totals = np.zeros((len(table.keys), 4), np.int64)
+        passes.tally_cells(cells, totals.reshape(-1))
+        # Gaps keep columns of equal length, which are filled in turn, off the same cache sets.
+        gaps = 1 + (totals >= 256) * _GAP
+        stops = (totals + gaps).cumsum(axis=0)
+        starts = stops - totals
+        self._starts, self._stops = starts.tolist(), stops.tolist()
+        self._used = totals[:, 0].nonzero()[0]
+        count, strings, floats, integers = self._stops[-1] if table.keys else [0] * 4
         budget.spend(
             memory=9 * count + 16 * strings + 4 * floats + 8 * integers,
             work=budget.ELEMENT_WORK * (count + strings + floats + integers),
@@ -105,7 +109,7 @@ class Columns:
 
     def __getitem__(self, key: Key) -> Column:
         index = self.table.columns[key]
-        start, stop = self._starts[index], self._starts[index + 1]
+        start, stop = self._starts[index], self._stops[index]
         cells, lists = Cells(*(part[start[0] : stop[0]] for part in self._cells)), None
         if key.in_list:
             cells, lists = cells.where(cells.kinds != STEPS), cells.where(cells.kinds == STEPS)
