@@ -90,8 +90,8 @@ class OddRecords:
         steps = entries(lambda: self._message((1, self._feature), most=3))
         return self._message((1, entries(self._feature)), (2, steps), most=3)
 
-    def mutated(self):
-        data, random = bytearray(self.record()), self.random
+    def mutated(self, record=None):
+        data, random = bytearray(record or self.record()), self.random
         for _ in range(random.randint(1, 3)):
             at = random.randint(0, len(data))
             data[at : at + random.choice([0, 1, 1, 1, 2, 999])] = random.choice(

@@ -143,7 +143,7 @@ def _copy_runs(data: Any, address: int, cell: Any, out: Any, at: int) -> None:
 
 
 @helper
-def _usual_entry(data: Any, start: int, stop: int) -> tuple[int, int]:
+def usual_entry(data: Any, start: int, stop: int) -> tuple[int, int]:
     """The end of the key and the kind, if this is a short key and then one short run; else 0, 0."""
     if 8 <= stop - start < 0x80 and byte(data, start) == FIELD_1:
         at = start + 2 + byte(data, start + 1)
@@ -158,23 +158,22 @@ def _usual_entry(data: Any, start: int, stop: int) -> tuple[int, int]:
 
 
 @helper
-def _take_scalar(data: Any, cell: Any) -> bool:
-    """Reads a usual entry of one value. Kinds come in any order, so it does not branch on them."""
-    start, stop, kind = wide(cell.start), wide(cell.stop), wide(cell.kind)
+def scalar(data: Any, start: int, stop: int, kind: int) -> tuple[bool, int]:
+    """Whether a usual entry's run is one value, and which: a number's bits or a string's range.
+
+    Kinds come in any order, so it does not branch on them.
+    """
     size = stop - start
     bits = word(data, stop - 8) >> (8 * (8 - size) & 63)
     integer, digits = short_varint(bits)
-    is_bytes, is_integer = kind == BYTES, kind == INT64
-    is_float = (kind == FLOAT32) & (size == 4)
-    if not is_bytes | is_float | is_integer & (digits == size) & (size <= 8):
-        return False
+    is_bytes, is_float = kind == BYTES, (kind == FLOAT32) & (size == 4)
+    is_integer = (kind == INT64) & (digits == size) & (size <= 8)
     value = (start | stop << 32) * is_bytes + bits * is_float + integer * is_integer
-    cell.start, cell.stop, cell.count, cell.form = value, value >> 32, 1, _VALUE
-    return True
+    return is_bytes | is_float | is_integer, value
 
 
 @outlined
-def _find_key(data: Any, at: int, end: int) -> tuple[int, int]:
+def find_key(data: Any, at: int, end: int) -> tuple[int, int]:
     first = last = at
     while at < end:
         tag, start, at = next_field(data, at, end)
@@ -247,9 +246,9 @@ def find_cells(
                 at, map_end, in_list = start, at, (tag >> 3) - 1
             if not in_map or tag != FIELD_1:
                 continue
-            key_start, (key_stop, kind) = start + 2, _usual_entry(data, start, at)
+            key_start, (key_stop, kind) = start + 2, usual_entry(data, start, at)
             if not kind:
-                key_start, key_stop = _find_key(data, start, at)
+                key_start, key_stop = find_key(data, start, at)
             if key_start < 0 or used == len(cells):
                 return DAMAGED if key_start < 0 else FULL, record, before, used
             index, is_ascii = find_slot(slots, text, data, key_start, key_stop, in_list)
@@ -277,9 +276,11 @@ def find_cells(
                 kind,
                 _RUN if usual else _ENTRY,
             )
-            if usual and _take_scalar(data, cell):
-                continue
             if usual:
+                is_single, value = scalar(data, key_stop + 6, at, kind)
+                if is_single:
+                    cell.start, cell.stop, cell.count, cell.form = value, value >> 32, 1, _VALUE
+                    continue
                 cell.count = _count_run(data, key_stop + 6, at, kind)
                 outcome = DONE if cell.count >= 0 else DAMAGED
             elif in_list:
@@ -327,6 +328,9 @@ def copy_cells(
         kind, place = wide(cell.kind), np.uint64(cursors[np.uint64(4 * cell.column)])
         records[place], kinds[place], counts[place] = cell.record, kind, cell.count
         cursors[np.uint64(4 * cell.column)] += 1
+        # There are more columns than the CPU can follow by itself.
+        prefetch(records.ctypes.data + 4 * place + 64)
+        prefetch(counts.ctypes.data + 4 * place + 64)
         if kind == STEPS or not cell.count:
             continue
         address, cursor = addresses[np.uint64(cell.record)], np.uint64(4 * cell.column + kind)

@@ -9,6 +9,7 @@ import numpy as np
 from opserve_kernels.examples.embedded import decode_embedded
 from opserve_kernels.examples.keys import Key, KeyTable
 from opserve_kernels.examples.partitions import partition
+from opserve_kernels.examples.scalars import parse_scalars
 from opserve_kernels.examples.scan import KIND_CODES, Columns, Records, row_splits
 from opserve_kernels.examples.source import Source
 from opserve_kernels.spans import Spans
@@ -64,6 +65,11 @@ class Parser:
         )
 
     def parse(self, records: Records) -> Batch:
+        with budget.scratch():
+            features = parse_scalars(records.spans, self._table, self._specs)
+        if features is not None:
+            budget.spend(memory=sum(values.nbytes for values in features.values()))
+            return Batch(features, {})
         columns = Columns(records, self._table)
         results: tuple[dict[str, Any], ...] = ({}, {})
         for key, spec in self._specs.items():
