@@ -50,7 +50,8 @@ class Layer:
         """Each call returns its result channels first, as a view."""
         common = {"strides": self.stride, "dilations": self.dilation, "groups": self.groups}
         common |= {"paddings": self.pad}
-        x = np.ascontiguousarray(np.moveaxis(self.x, 1, -1))
+        # On a cache line, as PyTorch's channels-last copy is, and as any op's result is.
+        x = kernels.transpose(self.x, [0, *range(2, self.rank + 2), 1])
         w = np.ascontiguousarray(np.moveaxis(self.w, (0, 1), (-1, -2)))
         wide, letters = x.astype(np.float64), "DHW"[-self.rank :]
         direct = kernels.prepare_conv(w, bias=self.b, **common)

@@ -5,6 +5,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 
+def wait_for_quiet() -> None:
+    """Waits for the previous contender's threads to stop spinning."""
+    for _ in range(500):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def race(
     contenders: Mapping[str, Callable[[], object]], rounds: int = 9, seconds: float = 0.03
 ) -> dict[str, float]:
@@ -15,7 +24,7 @@ def race(
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(0.01)  # lets the previous contender's threads stop spinning
+            wait_for_quiet()
             call()
             times, deadline = [], time.perf_counter() + seconds
             while len(times) < 3 or time.perf_counter() < deadline:

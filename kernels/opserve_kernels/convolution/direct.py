@@ -69,7 +69,7 @@ class Direct(Family):
         block = -(-self.group_in // blocks)
         block += -block % self.lanes
         pixel_bytes = (geometry.in_channels + width) * dtype.itemsize
-        box_pixels = min(max(CACHE_BYTES // 2 // pixel_bytes, 200), 400)
+        box_pixels = min(max(CACHE_BYTES // 2 // pixel_bytes, 200), 300)
         self.walk = plan_walk(geometry, self.group_in * width, box_pixels)
         self.tasks = self.walk.boxes * geometry.groups * panels
         # Then a filter row is one run of memory, which makes a 3-channel first layer fast.

@@ -44,8 +44,7 @@ class Weights:
         self.op, self.memo = op, memo
         self.dtype = layout.working_dtype(op.filter.dtype)
         self.fast = op.algorithm == "fast" and op.filter.dtype == self.dtype
-        bias = np.zeros(1, self.dtype) if op.bias is None else op.bias
-        self.bias = layout.contiguous(bias, self.dtype)
+        self._biases = Memo()
 
     def convolve(
         self, geometry: Geometry, x: Array, residual: Array | None, threads: int | None
@@ -75,14 +74,10 @@ class Weights:
             array = layout.contiguous(array, self.dtype)
             return (layout.to_channels_last(array) if transposes else array).reshape(-1)
 
-        bias = (
-            self.bias if self.op.bias is not None else np.zeros(geometry.out_channels, self.dtype)
-        )
-        added = self.bias[:0] if residual is None else flat(residual)
-        operands = Operands(
-            flat(x), packed.weights, family.spread_bias(bias), added, y.reshape(-1),
-            *CLAMPS[self.op.activation],
-        )  # fmt: skip
+        bias = self._biases.derived(family.packing, lambda: self._bias(family))
+        added = bias[:0] if residual is None else flat(residual)
+        low, high = CLAMPS[self.op.activation]
+        operands = Operands(flat(x), packed.weights, bias, added, y.reshape(-1), low, high)
         failed = family.run(operands, threads)
         if transposes:
             y = layout.to_channels_first(y.reshape(family.geometry.output_shape))
@@ -92,6 +87,10 @@ class Weights:
                 part = None if residual is None else residual[one]
                 y[one] = self._run(geometry._replace(batch=1), x[one], part, threads, fast=False)
         return y
+
+    def _bias(self, family: Family) -> Array:
+        bias = np.zeros(family.geometry.out_channels) if self.op.bias is None else self.op.bias
+        return family.spread_bias(layout.contiguous(bias, self.dtype))
 
     def _packed(self, family: Family) -> Packed:
         op = self.op

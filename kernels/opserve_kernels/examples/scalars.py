@@ -33,19 +33,18 @@ def parse_scalars(
     budget.spend(work=10 * int(spans.sizes.sum()))
     values, kinds = (
         np.empty((len(fixed), stride), np.int64),
-        np.zeros((len(fixed), stride), np.uint8),
+        np.zeros((count, len(fixed)), np.uint8),
     )
     if not _read(
         spans.addresses, spans.sizes, table.slots, table.text, values.ravel(), kinds.ravel(), stride
     ):
         return None
-    features = {}
-    for key, spec, bits, found in zip(
-        specs, fixed, values[:, :count], kinds[:, :count], strict=True
-    ):
+    wanted = bytes(KIND_CODES[NAMES[spec.dtype]] for spec in fixed)
+    complete, features = kinds.tobytes() == wanted * count, {}
+    for key, spec, bits, found in zip(specs, fixed, values[:, :count], kinds.T, strict=True):
         kind, default = KIND_CODES[NAMES[spec.dtype]], spec.default_value
-        missing = found != kind
-        if (gaps := missing.any()) and (default is None or found[missing].any()):
+        missing = slice(0) if complete else found != kind
+        if (gaps := len(found[missing]) > 0) and (default is None or found[missing].any()):
             return None
         if kind == BYTES:
             bits[missing] = 0
@@ -69,6 +68,7 @@ def _read(
     kinds: BytesOut,
     stride: int,
 ) -> bool:
+    width = len(values) // stride
     for record in range(len(sizes)):
         data = bytes_at(addresses[record], sizes[record])
         prefetch(addresses[min(record + 2, len(sizes) - 1)])
@@ -92,7 +92,7 @@ def _read(
                 return False
             place = np.uint64(column * stride + record)
             is_single, values[place] = scalar(data, key_stop + 6, at, kind)
-            kinds[place] = kind
+            kinds[np.uint64(record * width + column)] = kind
             prefetch(values.ctypes.data + 8 * place + 128)
             if not is_single:
                 return False
