@@ -1,0 +1,39 @@
+"""Runs the manual's code. A `print(...)  # text` or a `# text` line states part of the output."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opserve_app.settings import Settings
+from tests.servers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCKS = [
+    pytest.param(language, code, id=f"{page.stem}-{number}")
+    for page in PAGES
+    for number, (language, code) in enumerate(re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S))
+]
+
+
+@pytest.mark.parametrize(("language", "code"), BLOCKS)
+def test_a_code_block(server, tmp_path, language, code):
+    shutil.copy(ROOT / "app/opserve_app/static/sample.tfrecord", tmp_path)
+    code = code.replace("localhost:8000", f"127.0.0.1:{server.port}")
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
+    output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    for stated in re.findall(r"print\(.*\)  # (.*)" if language == "python" else r"^# (.*)", code, re.M):
+        assert stated in output
+
+
+def test_links_lead_somewhere_and_every_setting_is_listed():
+    for page in PAGES:
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+    listed = set(re.findall(r"OPSERVE_(\w+)", (ROOT / "docs/operations.md").read_text()))
+    assert listed == {name.upper() for name in Settings.model_fields}
