@@ -82,7 +82,11 @@ def json_requests(server, mlserver_environment):
     with tempfile.TemporaryDirectory() as folder:
         command = [mlserver_environment / "bin/mlserver", "start", folder]
         peer = subprocess.Popen(
-            command, env=env | {"PYTHONPATH": str(PEERS)}, cwd=folder, stdout=subprocess.DEVNULL
+            command,
+            env=env | {"PYTHONPATH": str(PEERS)},
+            cwd=folder,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         )
         try:
             bases = {"opserve": server.url, "MLServer": f"http://127.0.0.1:{settings['HTTP_PORT']}"}

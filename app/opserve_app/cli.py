@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import gc
 import json
 import os
 import re
@@ -50,6 +51,7 @@ def options(
 )
 def serve(context: typer.Context) -> None:
     """Start the service. `opserve serve --help` lists its settings."""
+    gc.disable()  # until the kernels are warm: collecting during imports only slows the start
     from opserve_app.settings import read_settings
 
     settings = read_settings(context.args)

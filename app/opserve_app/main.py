@@ -80,6 +80,7 @@ def _warm(service: Service) -> None:
         os._exit(1)  # a server that can never be ready must not look alive
     # Numba's many objects would otherwise be visited by every full collection.
     gc.freeze()
+    gc.enable()
     service.warm.set()
     logging.getLogger("uvicorn.error").info("Kernels are ready.")
 

@@ -92,7 +92,7 @@ def _values(stats: FeatureStats) -> str:
         step = -(-len(counts) // 12)
         heights = [sum(counts[at : at + step]) for at in range(0, len(counts), step)]
         bars = "".join(_BARS[-(-height * (len(_BARS) - 1) // max(heights))] for height in heights)
-        parts.append(f"{bars:12} {_span(stats.min, stats.max)}, mean {stats.mean:.4g}")
+        parts.append(f"{bars:12} {_span(stats.min, stats.max)}, mean {stats.mean:.6g}")
     if stats.non_finite:
         parts.append(f"{stats.non_finite:,} not finite")
     if stats.max_bytes is not None:

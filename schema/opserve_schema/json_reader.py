@@ -10,6 +10,7 @@ from opserve_schema import budget
 from opserve_schema.errors import Malformed
 
 _SLICE = 1 << 19
+_WHOLE_SLICES = 12  # up to here, flat text parses whole in under 0.1 s
 _MAX_DEPTH = 200  # as pydantic's parser, and it fits a byte
 
 
@@ -17,11 +18,17 @@ def parse_json(raw: bytes) -> Any:
     """Takes what `json.loads` takes: byte order marks, bare NaN and integers of any size."""
     try:
         text = raw.decode(json.detect_encoding(raw)).encode()
-        if len(text) <= _SLICE and budget.allows("max_json_containers", len(text) // 2):
+        if len(text) <= _WHOLE_SLICES * _SLICE and _few_brackets(text):
             return pydantic_core.from_json(text)
         return _Outline(text).parse_members(0, len(text), b"[]", 0)[0]
     except ValueError as error:
         raise Malformed(f"the body is not valid JSON: {error}") from None
+
+
+def _few_brackets(text: bytes) -> bool:
+    """Counts those inside strings too, so only the outline may refuse a body."""
+    count = text.count(b"[") + text.count(b"{")
+    return count <= _SLICE // 8 and budget.allows("max_json_containers", count)
 
 
 class _Outline:

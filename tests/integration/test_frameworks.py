@@ -120,6 +120,7 @@ def random_example(rng, kind):
     }  # fmt: skip
     features |= rng.choice([{}, {"maybe": {}}, {"maybe": values(2)}])
     steps = {"even": [values(2) for _ in lengths], "uneven": list(map(values, lengths))}
+    steps["copy"] = steps["uneven"]
     steps["rows"] = [[count] for count in lengths]
     return {"features": features, "feature_lists": steps if rng.integers(4) else {}}
 
@@ -131,7 +132,7 @@ def test_tensorflows_own_specs(rng, kind):
     context = {
         "always": io.FixedLenFeature([2, 3], dtype),
         "maybe": io.FixedLenFeature([2], dtype, [fill, fill]),
-        "pairs": io.VarLenFeature(dtype),
+        "index": io.VarLenFeature(tf.int64),
     }
     for level in (
         ragged.RowLengths("lengths"),
@@ -149,7 +150,7 @@ def test_tensorflows_own_specs(rng, kind):
     }
     lists = {
         "even": io.FixedLenSequenceFeature([2], dtype, allow_missing=True),
-        "uneven": io.VarLenFeature(dtype),
+        "copy": io.VarLenFeature(dtype),
         "nested": ragged(dtype, "uneven", [ragged.RowLengths("rows")], tf.int64),
     }
     for size in (1, 2, 5, 40):

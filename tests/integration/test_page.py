@@ -25,8 +25,13 @@ def page(browser):
     """Fails on a script error, a policy violation, or a request to another host."""
     page, problems = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
     page.on("pageerror", problems.append)
-    page.on("console", lambda message: "Content Security" in message.text and problems.append(message))
-    page.on("request", lambda r: "//127.0.0.1" in r.url or r.url.startswith("data:") or problems.append(r))
+    page.on(
+        "console", lambda message: "Content Security" in message.text and problems.append(message)
+    )
+    page.on(
+        "request",
+        lambda r: "//127.0.0.1" in r.url or r.url.startswith("data:") or problems.append(r),
+    )
     yield page
     page.close()
     assert not problems
@@ -42,7 +47,9 @@ def test_the_grid_by_pointer_and_keyboard(server, page):
     button(page, "VALID drops an edge").click()
     expect(page.locator("#input-grid .unread")).to_have_count(15)
     page.locator("#output-grid rect").first.hover()
-    expect(page.locator("#reading")).to_have_text("Output (0, 0) reads rows 0 to 2 and columns 0 to 2.")
+    expect(page.locator("#reading")).to_have_text(
+        "Output (0, 0) reads rows 0 to 2 and columns 0 to 2."
+    )
     page.locator("#output-grid").press("ArrowRight")
     expect(page.locator("#reading")).to_contain_text("columns 2 to 4")
     page.get_by_label("Input shape").fill("1x100000x100000x4")
@@ -79,7 +86,9 @@ def test_the_sample_on_a_phone(server, page):
     expect(page.locator("#records img").first).to_have_js_property("naturalWidth", 48)
     button(page, "Next").click()
     expect(page.locator("#records")).to_contain_text(str(2**60 + 7))
-    assert json.loads(page.locator("#spec pre").inner_text())["features"]["tags"]["type"] == "ragged"
+    assert (
+        json.loads(page.locator("#spec pre").inner_text())["features"]["tags"]["type"] == "ragged"
+    )
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     with page.expect_download() as download:
         button(page, "Download Parquet").click()
@@ -87,7 +96,9 @@ def test_the_sample_on_a_phone(server, page):
 
 
 def test_a_damaged_file_with_markup_in_it(server, page, tmp_path):
-    kernels.write_tfrecord(path := tmp_path / "a", kernels.encode_examples([{"features": {MARKUP: MARKUP}}] * 3))
+    kernels.write_tfrecord(
+        path := tmp_path / "a", kernels.encode_examples([{"features": {MARKUP: MARKUP}}] * 3)
+    )
     path.write_bytes(path.read_bytes()[:-2])
     page.goto(f"{server.url}/#tfrecord")
     page.locator("#file").set_input_files(path)

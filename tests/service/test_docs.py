@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
     pytest.param(language, code, id=f"{page.stem}-{number}")
     for page in PAGES
-    for number, (language, code) in enumerate(re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S))
+    for number, (language, code) in enumerate(
+        re.findall(r"```(python|sh)\n(.*?)```", page.read_text(), re.S)
+    )
 ]
 
 
@@ -27,7 +29,9 @@ def test_a_code_block(server, tmp_path, language, code):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
     output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
-    for stated in re.findall(r"print\(.*\)  # (.*)" if language == "python" else r"^# (.*)", code, re.M):
+    for stated in re.findall(
+        r"print\(.*\)  # (.*)" if language == "python" else r"^# (.*)", code, re.M
+    ):
         assert stated in output
 
 

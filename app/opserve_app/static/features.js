@@ -8,7 +8,7 @@ const PICTURES = { iVBORw0KGgo: "image/png", "/9j/": "image/jpeg" }; // their si
 
 const span = (least, most) => (least === most ? `${least}` : `${least} to ${most}`);
 const muted = (text) => element("span", { class: "muted" }, text);
-const short = (number) => Number(number.toPrecision(4));
+const short = (number) => (Math.abs(number) < 1000 ? Number(number.toPrecision(4)) : Math.round(number));
 const bytesOf = (b64) => Uint8Array.from(atob(b64), (character) => character.charCodeAt(0));
 
 function bytesText(value, longest) {
@@ -36,8 +36,9 @@ function summary(stats) {
     parts.push(histogram(stats.histogram), element("span", {}, span(stats.min, stats.max)), ...mean);
   }
   if (stats.non_finite) parts.push(muted(`${count(stats.non_finite)} not finite`));
-  for (const { value, count: times } of stats.top?.slice(0, 3) ?? []) {
-    parts.push(element("span", { class: "top" }, bytesText(value, 28), " ", muted(count(times))));
+  const telling = (stats.top ?? []).filter((top) => typeof top.value === "string" || top.count > 1);
+  for (const { value, count: times } of telling.slice(0, 3)) {
+    parts.push(element("span", { class: "top" }, bytesText(value, 28), " ", muted(`×${count(times)}`)));
   }
   if (stats.max_bytes !== null) parts.push(muted(`${span(count(stats.min_bytes), count(stats.max_bytes))} bytes`));
   return parts;
@@ -45,7 +46,7 @@ function summary(stats) {
 
 export function featureTable(report) {
   const row = ([key, stats]) => {
-    const steps = stats.max_steps === null ? "" : `${span(stats.min_steps, stats.max_steps)} steps of `;
+    const steps = stats.max_steps === null ? "" : `${span(stats.min_steps, stats.max_steps)} step${stats.max_steps === 1 ? "" : "s"} of `;
     const share = Math.floor((1000 * stats.present) / report.records) / 10;
     return element(
       "tr", {},
