@@ -131,7 +131,6 @@ def test_tensorflows_own_specs(rng, kind):
     io, ragged = tf.io, tf.io.RaggedFeature
     context = {
         "always": io.FixedLenFeature([2, 3], dtype),
-        "maybe": io.FixedLenFeature([2], dtype, [fill, fill]),
         "index": io.VarLenFeature(tf.int64),
     }
     for level in (
@@ -145,6 +144,8 @@ def test_tensorflows_own_specs(rng, kind):
             dtype, "pairs", [level, ragged.UniformRowLength(2)], tf.int64
         )
     features = context | {
+        # As context, TensorFlow refuses a feature with no kind instead of taking the default.
+        "maybe": io.FixedLenFeature([2], dtype, [fill, fill]),
         "pairs": io.FixedLenSequenceFeature([2], dtype, True, fill),
         "sparse": io.SparseFeature("index", "pairs", dtype, 20),
     }
