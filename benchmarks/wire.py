@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -73,41 +74,52 @@ def requests_per_second(url):
     return round(float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1]))
 
 
-def json_requests(server, mlserver_environment):
-    """Both get the same /v2 request. MLServer runs without worker processes, its faster way."""
-    settings = {"HOST": "127.0.0.1", "PARALLEL_WORKERS": 0, "DEBUG": "false"}
+@contextlib.contextmanager
+def mlserver(environment, **settings):
     settings |= {f"{name}_PORT": free_port() for name in ("HTTP", "GRPC", "METRICS")}
+    settings |= {"HOST": "127.0.0.1", "MODEL_NAME": "round"}
+    settings |= {"MODEL_IMPLEMENTATION": "mlserver_round.Round"}
     env = os.environ | {f"MLSERVER_{name}": str(value) for name, value in settings.items()}
-    env |= {"MLSERVER_MODEL_NAME": "round", "MLSERVER_MODEL_IMPLEMENTATION": "mlserver_round.Round"}
     with tempfile.TemporaryDirectory() as folder:
-        command = [mlserver_environment / "bin/mlserver", "start", folder]
         peer = subprocess.Popen(
-            command,
+            [environment / "bin/mlserver", "start", folder],
             env=env | {"PYTHONPATH": str(PEERS)},
             cwd=folder,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         )
         try:
-            bases = {"opserve": server.url, "MLServer": f"http://127.0.0.1:{settings['HTTP_PORT']}"}
-            wait_until(lambda: answers(f"{bases['MLServer']}/v2/models/round/ready"), 60)
-            http = httpx.Client(
-                headers={"Content-Type": "application/json", "Accept-Encoding": "identity"},
-                timeout=60,
-            )
-            body, rows = infer_body(TENSOR[: 1 << 18]), []
-            for name, base in bases.items():
-                url = f"{base}/v2/models/round/infer"
-                assert (
-                    http.post(url, content=body).json()["outputs"][0]["data"]
-                    == np.rint(TENSOR[: 1 << 18]).tolist()
-                )
-                seconds = race({name: lambda url=url: http.post(url, content=body)}, rounds=2)[name]
-                rows.append((name, requests_per_second(url), 1000 * seconds))
-            print_table(["JSON", "small requests a second", "1 MiB tensor, ms"], rows)
+            base = f"http://127.0.0.1:{settings['HTTP_PORT']}"
+            wait_until(lambda: answers(f"{base}/v2/models/round/ready"), 60)
+            yield base
         finally:
             peer.terminate()
             peer.wait(30)
+
+
+def json_caller(url, **headers):
+    """Sends a 1 MiB tensor, after checking the reply once."""
+    values = TENSOR[: 1 << 18]
+    http = httpx.Client(headers={"Content-Type": "application/json", **headers}, timeout=60)
+    call = functools.partial(http.post, url, content=infer_body(values).encode())
+    assert call().json()["outputs"][0]["data"] == np.rint(values).tolist()
+    return call
+
+
+def json_requests(server, environment):
+    """All get the same /v2 request. Tuned, MLServer has no worker process, log or gzip."""
+    with (
+        mlserver(environment) as installed,
+        mlserver(environment, PARALLEL_WORKERS=0, DEBUG="false") as tuned,
+    ):
+        bases = {"opserve": server.url, "MLServer as installed": installed, "MLServer tuned": tuned}
+        urls = {name: f"{base}/v2/models/round/infer" for name, base in bases.items()}
+        calls = {name: json_caller(url) for name, url in urls.items()}
+        calls["MLServer tuned"] = json_caller(urls["MLServer tuned"], **{"Accept-Encoding": ""})
+        times = race(calls, rounds=5)
+        rates = [{name: requests_per_second(url) for name, url in urls.items()} for _ in range(3)]
+    rows = ((name, max(each[name] for each in rates), 1000 * times[name]) for name in urls)
+    print_table(["JSON", "small requests a second", "1 MiB tensor, ms"], rows)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,9 @@ class Body:
             self._data[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
 
-    def decode(self) -> wire.Decoded:
+    def decode(self, parse: wire.Parse) -> wire.Decoded:
         data = self._data if self._encoding == "identity" else self._inflated()
-        return wire.decode(data, self._json_length)
+        return wire.decode(data, self._json_length, parse)
 
     def _admit(self, size: int, plain: bool) -> None:
         """Checks the limits for a body of `size`, and reserves what parsing it will take."""

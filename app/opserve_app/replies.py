@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from opserve_app.admission import Job
 from opserve_app.body import Body
+from opserve_app.long_lists import parse_with_tensors
 from opserve_app.sources import RequestSources
 from opserve_schema import wire
 from opserve_schema.model import field, model, read
@@ -76,6 +77,7 @@ async def work_on(
     request: Request,
     work: Callable[[Any, RequestSources], Result],
     length_header: str = wire.JSON_LENGTH,
+    parse: wire.Parse = parse_with_tensors,
 ) -> Result:
     """Reads the body, and calls `work` with its JSON, off the event loop unless it is cheap."""
     job = job_of(request)
@@ -83,7 +85,7 @@ async def work_on(
     await body.read()
 
     def decode_and_work() -> Result:
-        decoded = body.decode()
+        decoded = body.decode(parse)
         return work(decoded.document, RequestSources(decoded, job.lease))
 
     return await job.run(decode_and_work, body.size, request.receive)

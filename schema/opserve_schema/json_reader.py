@@ -17,7 +17,8 @@ _MAX_DEPTH = 200  # as pydantic's parser, and it fits a byte
 def parse_json(raw: bytes) -> Any:
     """Takes what `json.loads` takes: byte order marks, bare NaN and integers of any size."""
     try:
-        text = raw.decode(json.detect_encoding(raw)).encode()
+        encoding = json.detect_encoding(raw)
+        text = raw if encoding == "utf-8" else raw.decode(encoding).encode()
         if len(text) <= _WHOLE_SLICES * _SLICE and _few_brackets(text):
             return pydantic_core.from_json(text)
         return _Outline(text).parse_members(0, len(text), b"[]", 0)[0]
@@ -25,9 +26,13 @@ def parse_json(raw: bytes) -> Any:
         raise Malformed(f"the body is not valid JSON: {error}") from None
 
 
-def _few_brackets(text: bytes) -> bool:
+def count_brackets(text: bytes) -> int:
     """Counts those inside strings too, so only the outline may refuse a body."""
-    count = text.count(b"[") + text.count(b"{")
+    return text.count(b"[") + text.count(b"{")
+
+
+def _few_brackets(text: bytes) -> bool:
+    count = count_brackets(text)
     return count <= _SLICE // 8 and budget.allows("max_json_containers", count)
 
 

@@ -59,9 +59,9 @@ def _print_slice(array: Array, int64_as_string: bool) -> bytes:
     text = orjson.dumps(np.ascontiguousarray(shown), option=orjson.OPT_SERIALIZE_NUMPY)
     if dtype == np.float32:
         text = text.replace(*_DOUBLY_ROUNDED)
-    if b"null" not in text:
+    if (finite := np.isfinite(array)).all():
         return text
-    names = [orjson.dumps(float_form(value)) for value in array[~np.isfinite(array)].tolist()]
+    names = [orjson.dumps(float_form(value)) for value in array[~finite].tolist()]
     return b"".join(chain.from_iterable(zip(text.split(b"null"), [*names, b""], strict=True)))
 
 

@@ -110,13 +110,13 @@ class Sources:
 
 def read_tensor(given: Any, sources: Sources) -> Array | Cached | Values:
     """An array, or `Values` for a bare list, whose dtype depends on the op's other tensors."""
-    if isinstance(given, Cached | Values):
+    if isinstance(given, Cached):
         return given
     if isinstance(given, np.ndarray):
         return as_array(given)
     if isinstance(given, dict) and given.keys() != {"b64"}:
         return _read_object(given, sources)
-    if type(given) in PLAIN_TYPES or isinstance(given, list | tuple):
+    if type(given) in PLAIN_TYPES or isinstance(given, list | tuple | Values):
         sources.count_tensor()
         values = Values.of(given, sources.infinities_are_overflow)
         if values.types <= PLAIN_TYPES:

@@ -32,6 +32,8 @@ class Values:
 
     @classmethod
     def of(cls, nested: object, infinities_are_overflow: bool = False) -> "Values":
+        if isinstance(nested, Values):
+            return nested
         shape: Shape = ()
         level: list[Any] = [nested]
         while (types := _types_of(level)) & {list, tuple}:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,8 @@ PIECE_BYTES = 1 << 19
 _AS_THEY_ARE = (str, bool, orjson.Fragment)
 _JS_SAFE_INTEGER = 2**53
 _PRINTED_BYTES = 48  # a value in a reply, while its text is joined and copied
+
+Parse = Callable[[bytes], Any]
 
 
 class Style(NamedTuple):
@@ -74,15 +76,16 @@ def read_length(header: str, text: str) -> int:
     return int(text)
 
 
-def decode(body: memoryview, json_length: int | None) -> Decoded:
+def decode(body: memoryview, json_length: int | None, parse: Parse = parse_json) -> Decoded:
     if json_length is not None and json_length > len(body):
         raise Malformed(f"the JSON is said to be {json_length} bytes, but the body has {len(body)}")
     head = body[:json_length]
     budget.check("max_json_bytes", len(head), "bytes of JSON")
     text = bytes(head)
     tail = None if json_length is None else body[json_length:]
-    # Dropping NULs finds the word in UTF-16 too.
-    return Decoded(parse_json(text), tail, b"Infinity" not in text.replace(b"\0", b""))
+    # One letter is found 40 times as fast as a word. Dropping NULs finds it in UTF-16 too.
+    names_infinity = b"I" in text and b"Infinity" in text.replace(b"\0", b"")
+    return Decoded(parse(text), tail, not names_infinity)
 
 
 class Writer:

@@ -6,12 +6,15 @@ from pydantic import create_model
 from starlette.requests import Request
 from starlette.responses import Response
 
+from opserve_app.long_lists import parse_with_tensors
 from opserve_app.openapi import Route
 from opserve_app.pipeline import run_pipeline
 from opserve_app.replies import TensorQuery, respond, style_of, work_on
 from opserve_app.sources import RequestSources
 from opserve_kernels.ops import KERNELS, run
 from opserve_schema import wire
+from opserve_schema.examples import EncodeExamples
+from opserve_schema.json_reader import parse_json
 from opserve_schema.op import Op, result_type
 from opserve_schema.pipeline import Pipeline
 
@@ -21,6 +24,9 @@ def routes() -> list[Route]:
 
 
 def _route(model: type[Op[Any]]) -> Route:
+    # The keys of examples are the caller's own, so no name marks a tensor there.
+    parse = parse_json if model is EncodeExamples else parse_with_tensors
+
     async def handle(request: Request) -> Response:
         style = style_of(request)
 
@@ -29,7 +35,7 @@ def _route(model: type[Op[Any]]) -> Route:
             result = run_pipeline(op, sources) if isinstance(op, Pipeline) else run(op)
             return wire.Writer(style).body(op.reply(result, style))
 
-        return respond(await work_on(request, work))
+        return respond(await work_on(request, work, parse=parse))
 
     handle.__doc__ = model.__doc__
     reply = result_type(model)
