@@ -1,11 +1,18 @@
-"""The ops that NumPy already does at the speed of a copy."""
+"""The ops that take about as long as a copy."""
+
+from functools import partial
 
 import numpy as np
 
+from opserve_kernels import threads
+from opserve_kernels.jit import FLOAT_DTYPES, Floats, FloatsOut, IntsOut, kernel
+from opserve_kernels.threads import claim
 from opserve_schema import budget
 from opserve_schema.arrays import Affine, Cast, Reshape, Round, Transpose
 from opserve_schema.dtypes import NAMES, Array, DType, Shape, aligned_empty
 from opserve_schema.errors import InvalidArgument
+
+_TASK = 1 << 15  # elements
 
 
 def _empty(shape: Shape, dtype: DType) -> Array:
@@ -24,9 +31,27 @@ def round(op: Round) -> Array:
     x = op.input
     if x.dtype.kind != "f":
         return _copy(x, x.dtype)
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        rounded: Array = np.rint(x, out=_empty(x.shape, x.dtype))
-    return rounded
+    y, work = _empty(x.shape, x.dtype), threads.BYTE_WORK * x.nbytes
+    if (
+        threads.is_shared(work)
+        and x.dtype in FLOAT_DTYPES
+        and x.flags.c_contiguous
+        and x.flags.aligned
+    ):
+        threads.share(partial(_round, x.ravel(), y.ravel()), -(-x.size // _TASK), work, None)
+    else:
+        with np.errstate(invalid="ignore"):  # signalling NaNs
+            np.rint(x, out=y)
+    return y
+
+
+@kernel(FLOAT_DTYPES)
+def _round(x: Floats, y: FloatsOut, ranges: IntsOut, own: int) -> None:
+    task = claim(ranges, own)
+    while task >= 0:
+        for index in range(task * _TASK, min((task + 1) * _TASK, len(x))):
+            y[np.uint64(index)] = np.rint(x[np.uint64(index)])
+        task = claim(ranges, own)
 
 
 def cast(op: Cast) -> Array:

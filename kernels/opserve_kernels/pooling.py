@@ -82,11 +82,12 @@ def _pool(
     band_starts: Ints,
     segments: Segments,
     tiles: Tiles,
-    counter: IntsOut,
+    ranges: IntsOut,
+    own: int,
 ) -> None:
     grid = grids[0]
-    box = claim(counter)
+    box = claim(ranges, own)
     while box >= 0:
         for index in range(list_tiles(grid, band_starts, segments, box, tiles)):
             _pool_tile(x, y, averages, channels, grid, tiles[index])
-        box = claim(counter)
+        box = claim(ranges, own)

@@ -60,6 +60,9 @@ class Value:
     def __mul__(self, other: "Operand") -> "Value":
         return self._apply("mul", other)
 
+    def __rshift__(self, other: "Operand") -> "Value":
+        return self._apply("ashr", other)
+
     def __lt__(self, other: "Operand") -> "Value":
         return self._compare("<", other)
 
@@ -71,6 +74,9 @@ class Value:
 
     def __or__(self, other: "Value") -> "Value":
         return Value(self.builder, self.builder.or_(self.raw, other.raw))
+
+    def read(self) -> "Value":
+        return Value(self.builder, self.builder.load(self.raw))
 
     def equals(self, other: "Operand") -> "Value":
         return self._compare("==", other)
@@ -125,6 +131,9 @@ class Emitter:
 
     def constant(self, number: float) -> Value:
         return self._value(ir.Constant(self._type, [float(number)] * self.lanes))
+
+    def pointer(self, address: Value) -> Value:
+        return self._value(self.builder.inttoptr(address.raw, self._type.element.as_pointer()))
 
     def splat(self, scalar: Value) -> Value:
         """A number, or the one that a pointer points at, in every lane."""
@@ -193,6 +202,14 @@ class Emitter:
             )
             picked = self.builder.insert_element(picked, element, lane)
         return self._value(picked)
+
+    def overlay(self, a: Value, b: Value) -> Value:
+        """The bits of both."""
+        bits = (
+            self.builder.bitcast(each.raw, ir.VectorType(_I32, VECTORS.bytes // 4))
+            for each in (a, b)
+        )
+        return self._value(self.builder.bitcast(self.builder.or_(*bits), self._type))
 
     def widen(self, vector: Value) -> Value:
         """The same lanes as float64."""

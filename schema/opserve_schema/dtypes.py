@@ -1,6 +1,7 @@
 """The dtypes of tensors, and their raw bytes."""
 
 import binascii
+import ctypes
 import math
 import struct
 from typing import Any, TypeAlias
@@ -45,7 +46,12 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
     if size < 4096 or dtype.hasobject:  # finding the address would cost more than it saves
         return np.empty(shape, dtype)
     memory = np.empty(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def address_of(writable: Array) -> int:
+    """`ctypes.data`, in a quarter of the time."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable.data))
 
 
 def to_raw(array: Array) -> memoryview:

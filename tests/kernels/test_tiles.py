@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
-from opserve_kernels import layout, threads
+from opserve_kernels import elementwise, joining, layout, threads
 from opserve_kernels.convolution import layer, winograd
 from opserve_kernels.jit import VECTORS
 from opserve_schema.conv import Conv
@@ -22,7 +22,7 @@ LANES = VECTORS.lanes(np.dtype(np.float32))
 
 @pytest.fixture(params=["start", "end"])
 def guard(request, monkeypatch):
-    for module in (layout, winograd):
+    for module in (elementwise, joining, layout, winograd):
         monkeypatch.setattr(
             module, "aligned_empty", functools.partial(guarded_empty, side=request.param)
         )
@@ -215,12 +215,45 @@ def test_random_pools(rng, guard, dtype):
         references.assert_same(y, expected.astype(dtype))
 
 
+def check_rows(rng, guard, rows, widths):
+    parts = [rng.integers(256, size=(rows, width), dtype=np.uint8) for width in widths]
+    whole = kernels.concat(list(map(guard, parts)), 1)
+    references.assert_same(whole, np.concatenate(parts, 1))
+    for part, back in zip(parts, kernels.split(guard(whole), axis=1, sizes=widths), strict=True):
+        references.assert_same(back, part)
+    needed = [False] + [True] * (len(parts) - 1)
+    first, *others = kernels.concat_grad(guard(whole), [part.shape for part in parts], 1, needed)
+    assert first is None
+    for part, back in zip(parts[1:], others, strict=True):
+        references.assert_same(back, part)
+
+
 def test_thin_rows_of_every_width(rng, guard):
     for width in [*range(1, 70), 127, 128, 129, 255, 256]:
-        parts = [rng.integers(256, size=(1100, n), dtype=np.uint8) for n in (width, 3, 0, width)]
-        whole = kernels.concat(list(map(guard, parts)), 1)
-        references.assert_same(whole, np.concatenate(parts, 1))
-        for part, back in zip(
-            parts, kernels.split(guard(whole), axis=1, sizes=[width, 3, 0, -1]), strict=True
-        ):
-            references.assert_same(back, part)
+        check_rows(rng, guard, 1100, [width, 3, 0, width])
+
+
+def test_every_way_that_rows_share_a_vector(rng, guard):
+    for total in range(2, LANES // 2 + 1):
+        for count in range(1, total):
+            for cuts in itertools.combinations(range(1, total), count):
+                check_rows(
+                    rng, guard, int(rng.integers(1024, 1100)), 4 * np.diff([0, *cuts, total])
+                )
+
+
+@pytest.mark.parametrize(
+    ("rows", "widths"),
+    [(200_003, [4, 8]), (20_001, [33, 100]), (301, [5000, 1, 4096]), (7, [300_001, 5, 131_072])],
+)
+def test_large_copies_are_cut_into_tasks(rng, guard, rows, widths):
+    check_rows(rng, guard, rows, widths)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_large_rounds_are_cut_into_tasks(rng, guard, dtype):
+    x = (rng.integers(-99, 99, 600_001) / 4).astype(dtype)
+    x[:3] = np.nan, np.inf, np.finfo(dtype).max
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), dtype, offset=1)
+    for given in (guard(x), unaligned, x[::-1]):
+        references.assert_same(kernels.round(given), np.rint(given))

@@ -155,12 +155,13 @@ def _convolve(
     band_starts: Ints,
     segments: Segments,
     tiles: Tiles,
-    counter: IntsOut,
+    ranges: IntsOut,
+    own: int,
 ) -> None:
     """A task is one panel over one box. No sum is split, so threads cannot change a bit."""
     layer, grid = layers[0], grids[0]
     listed, count = -1, 0
-    task = claim(counter)
+    task = claim(ranges, own)
     while task >= 0:
         box, chunk = divmod(task, layer.groups * layer.panels)
         if box != listed:
@@ -183,7 +184,7 @@ def _convolve(
                 multiply_tile(
                     x, weights, bias, ending, grid, tile, at, reduction, columns, start > 0
                 )
-        task = claim(counter)
+        task = claim(ranges, own)
 
 
 @emitted

@@ -177,14 +177,15 @@ def _convolve(
     band_starts: Ints,
     segments: Segments,
     tiles: Tiles,
-    counter: IntsOut,
+    ranges: IntsOut,
+    own: int,
 ) -> None:
     layer, grid = layers[0], grids[0]
     ending = (y, residual, residual.size > 0, low, high)
-    task = claim(counter)
+    task = claim(ranges, own)
     while task >= 0:
         box, plane = divmod(task, layer.planes)
         planes = (plane, plane // layer.planes_per_input)
         for index in range(list_tiles(grid, band_starts, segments, box, tiles)):
             _lanewise_tile(x, weights, bias, order, ending, layer, grid, tiles[index], planes)
-        task = claim(counter)
+        task = claim(ranges, own)

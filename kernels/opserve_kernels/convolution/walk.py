@@ -51,12 +51,12 @@ class Walk(NamedTuple):
     most_tiles: int
     boxes: int
 
-    def over(self, kernel: Callable[..., None], *arguments: Any) -> Callable[[Array], None]:
+    def over(self, kernel: Callable[..., None], *arguments: Any) -> Callable[..., None]:
         """What each thread runs: `kernel`, given this walk and a list of tiles of its own."""
 
-        def run(counter: Array) -> None:
+        def run(ranges: Array, own: int) -> None:
             tiles = np.empty(self.most_tiles, TILE)
-            kernel(*arguments, self.grid, self.band_starts, self.segments, tiles, counter)
+            kernel(*arguments, self.grid, self.band_starts, self.segments, tiles, ranges, own)
 
         return run
 

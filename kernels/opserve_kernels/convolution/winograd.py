@@ -102,11 +102,10 @@ class Winograd(Family):
         failed = np.zeros(self.geometry.batch, np.int64)
         budget.spend(memory=workers * self.scratch * self.dtype.itemsize)
 
-        def run(counter: Array) -> None:
+        def run(ranges: Array, own: int) -> None:
             scratch = aligned_empty((self.scratch,), self.dtype)
-            _convolve(
-                *operands, self.layer, _ONE_TAP, np.zeros(1, TILE), splits, scratch, failed, counter
-            )
+            tile = np.zeros(1, TILE)
+            _convolve(*operands, self.layer, _ONE_TAP, tile, splits, scratch, failed, ranges, own)
 
         pool.share(run, self.blocks * splits, self.flops // 3, threads)
         return list(failed.nonzero()[0])
@@ -249,7 +248,8 @@ def _convolve(
     splits: int,
     scratch: FloatsOut,
     failed: IntsOut,
-    counter: IntsOut,
+    ranges: IntsOut,
+    own: int,
 ) -> None:
     layer = layers[0]
     width, depth = layer.panel_width, layer.in_channels
@@ -262,7 +262,7 @@ def _convolve(
         tile.x[row], tile.y[row] = row * layer.in_row, row * width
     ending = (y, residual, residual.size > 0, low, high)
     plain = (products, residual, False, -np.inf, np.inf)
-    task = claim(counter)
+    task = claim(ranges, own)
     while task >= 0:
         first = task // splits * layer.block
         count = min(layer.block, layer.patches - first)
@@ -270,6 +270,7 @@ def _convolve(
             _input_patch(x, zeros, inputs, layer, _place(layer, first + slot), slot)
         for panel in range(task % splits, layer.panels, splits):
             channels = min(width, layer.out_channels - panel * width)
+            run, used = (1, 1, 1, depth), (channels, width)
             for position in range(_POSITIONS):
                 w_at = (position * layer.panels + panel) * depth * width
                 slot, left = 0, (count + ROWS - 1) // ROWS
@@ -277,18 +278,7 @@ def _convolve(
                     tile.rows = (count - slot) // left
                     x_at = position * layer.in_plane + slot * layer.in_row
                     at = (x_at, w_at, position * layer.out_plane + slot * width, 0)
-                    multiply_tile(
-                        inputs,
-                        weights,
-                        zeros,
-                        plain,
-                        grid,
-                        tile,
-                        at,
-                        (1, 1, 1, depth),
-                        (channels, width),
-                        False,
-                    )
+                    multiply_tile(inputs, weights, zeros, plain, grid, tile, at, run, used, False)
                     slot, left = slot + tile.rows, left - 1
             for slot in range(count):
                 place = _place(layer, first + slot)
@@ -298,4 +288,4 @@ def _convolve(
                 for lane in range(_LANES):
                     if probe[lane] != 0:
                         failed[place[0]], probe[lane] = 1, 0
-        task = claim(counter)
+        task = claim(ranges, own)
