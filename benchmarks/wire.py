@@ -97,10 +97,12 @@ def mlserver(environment, **settings):
             peer.wait(30)
 
 
-def json_caller(url, **headers):
+def json_caller(url, accepts_gzip):
     """Sends a 1 MiB tensor, after checking the reply once."""
     values = TENSOR[: 1 << 18]
-    http = httpx.Client(headers={"Content-Type": "application/json", **headers}, timeout=60)
+    http = httpx.Client(headers={"Content-Type": "application/json"}, timeout=60)
+    if not accepts_gzip:
+        http.headers["Accept-Encoding"] = ""
     call = functools.partial(http.post, url, content=infer_body(values).encode())
     assert call().json()["outputs"][0]["data"] == np.rint(values).tolist()
     return call
@@ -114,8 +116,7 @@ def json_requests(server, environment):
     ):
         bases = {"opserve": server.url, "MLServer as installed": installed, "MLServer tuned": tuned}
         urls = {name: f"{base}/v2/models/round/infer" for name, base in bases.items()}
-        calls = {name: json_caller(url) for name, url in urls.items()}
-        calls["MLServer tuned"] = json_caller(urls["MLServer tuned"], **{"Accept-Encoding": ""})
+        calls = {name: json_caller(url, name != "MLServer tuned") for name, url in urls.items()}
         times = race(calls, rounds=5)
         rates = [{name: requests_per_second(url) for name, url in urls.items()} for _ in range(3)]
     rows = ((name, max(each[name] for each in rates), 1000 * times[name]) for name in urls)

@@ -28,18 +28,25 @@ def copy_rows(
     rows, pieces = whole.nbytes // total, -(-total // _TASK_BYTES)
     per_task = max(_TASK_BYTES // total, 1)
     addresses = np.array([0 if part is None else part.ctypes.data for part in parts])
-    order = _lane_order(widths, joins) if total <= _VECTOR_BYTES // 2 else np.empty(0, _LANE)
+    order = _lane_order(widths, joins) if _can_shuffle(widths) else np.empty(0, _LANE)
     layout = np.array(widths), rows, per_task, pieces
     run = partial(_copy, order, whole.ctypes.data, addresses, *layout, joins)
     threads.share(run, -(-rows // per_task) * pieces, threads.BYTE_WORK * whole.nbytes, None)
+
+
+def _can_shuffle(widths: tuple[int, ...]) -> bool:
+    """Whether a vector holds two or more rows, each of several parts made of whole lanes."""
+    return (
+        len(widths) > 1
+        and sum(widths) <= _VECTOR_BYTES // 2
+        and all(width > 0 and width % _LANE.itemsize == 0 for width in widths)
+    )
 
 
 @lru_cache(maxsize=64)
 def _lane_order(widths: tuple[int, ...], joins: bool) -> Array:
     """For each part, the permutation between its lanes and those of a few whole rows."""
     lanes, sizes = VECTORS.lanes(_LANE), [width // _LANE.itemsize for width in widths]
-    if len(widths) < 2 or any(width % _LANE.itemsize or not width for width in widths):
-        return np.empty(0, _LANE)
     owners = np.tile(np.repeat(range(len(sizes)), sizes), lanes // sum(sizes))
     order = np.full((len(sizes), lanes), lanes - 1, np.int32)  # a lane that no part fills
     for index, part in enumerate(order):
@@ -69,10 +76,8 @@ def _shuffle_rows(
                 place = v.pointer(address) + (first + offset) * total
                 vector = v.constant(0) if joining else v.load(place, mask)
                 for index, (start, size, own) in enumerate(zip(starts, sizes, masks, strict=True)):
-                    part, lanes = (
-                        v.pointer(start) + (first + offset) * size,
-                        order + index * v.lanes,
-                    )
+                    part = v.pointer(start) + (first + offset) * size
+                    lanes = order + index * v.lanes
                     if joining:
                         vector = v.overlay(vector, v.permute(v.load(part, own), lanes))
                     else:

@@ -302,7 +302,7 @@ class Fields:
     def __getattr__(self, name: str) -> Any:
         kind, offset = self._dtype.fields[name][:2]
         places = (self._words + (offset // 8 + index) for index in range(kind.itemsize // 8))
-        words = [Value(self._builder, self._builder.load(place.raw)) for place in places]
+        words = [place.read() for place in places]
         return words if kind.shape else words[0]
 
 

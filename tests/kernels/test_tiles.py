@@ -219,7 +219,8 @@ def check_rows(rng, guard, rows, widths):
     parts = [rng.integers(256, size=(rows, width), dtype=np.uint8) for width in widths]
     whole = kernels.concat(list(map(guard, parts)), 1)
     references.assert_same(whole, np.concatenate(parts, 1))
-    for part, back in zip(parts, kernels.split(guard(whole), axis=1, sizes=widths), strict=True):
+    sizes = [*widths[:-1], -1]
+    for part, back in zip(parts, kernels.split(guard(whole), axis=1, sizes=sizes), strict=True):
         references.assert_same(back, part)
     needed = [False] + [True] * (len(parts) - 1)
     first, *others = kernels.concat_grad(guard(whole), [part.shape for part in parts], 1, needed)
