@@ -1,10 +1,16 @@
 import os
+import runpy
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 # The reference for odd bytes. It must be chosen before protobuf is imported.
 os.environ.setdefault("PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION", "python")
+
+_POISON = Path(__file__).with_name("poison")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_POISON), os.getenv("PYTHONPATH")]))
+runpy.run_path(str(_POISON / "sitecustomize.py"))
 
 
 @pytest.fixture(scope="session")

@@ -91,7 +91,8 @@ class Body:
 
 
 async def _chunks(request: Request, job: Job) -> AsyncIterator[bytes]:
-    idle = job.settings.idle_seconds
+    """The body, which is refused at its end unless it had the stated length."""
+    idle, received = job.settings.idle_seconds, 0
     while True:
         try:
             async with asyncio.timeout(idle):
@@ -100,9 +101,12 @@ async def _chunks(request: Request, job: Job) -> AsyncIterator[bytes]:
             raise UploadStalled(f"no data came for {idle:g} s (OPSERVE_IDLE_SECONDS)") from None
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
+        received += len(message["body"])
         yield message["body"]
         if not message["more_body"]:
-            return
+            break
+    if received != (stated := int(request.headers.get("content-length", received))):
+        raise Malformed(f"Content-Length is {stated:,}, but the body has {received:,} bytes")
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from opserve_app import openapi
 from opserve_app.admission import Service
 from opserve_app.gateway import REQUEST_ID, Gateway, log
 from opserve_app.metrics import Metrics
+from opserve_app.protocol import NeverUpgrades
 from opserve_app.routes import health, ops, pages, tfrecord, v2
 from opserve_app.settings import Settings
 from opserve_kernels import threads
@@ -113,6 +114,7 @@ def serve(settings: Settings) -> None:
         access_log=False,
         proxy_headers=False,
         server_header=False,
+        http=NeverUpgrades,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         limit_connection_max_age=_CONNECTION_SECONDS,

@@ -1,19 +1,20 @@
 """The two clients. An op's method takes its signature and docstring from the op's model."""
 
-import asyncio
 import tempfile
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from contextlib import aclosing, closing
 from typing import Any, Concatenate, ParamSpec, Self
 
+import anyio
 import httpx
 
 from opserve import files
+from opserve.connections import PerLoop, PerProcess, http_options
 from opserve.exchange import Exchange, Get, Result, Run
 from opserve_schema import arrays, examples
 from opserve_schema.conv import Conv
-from opserve_schema.errors import InvalidArgument, OpserveError
+from opserve_schema.errors import OpserveError
 from opserve_schema.explain import ExplainConv
 from opserve_schema.op import Op, documented_as
 from opserve_schema.pipeline import Pipeline
@@ -33,18 +34,6 @@ Arguments = ParamSpec("Arguments")
 _URL = "http://localhost:8000"
 _TIMEOUT = 120.0  # past the server's default deadline, whose error says more
 _RETRIES = 5
-
-
-def _http_options(url: str, api_key: str | None, timeout: float | None) -> dict[str, Any]:
-    url = url if "://" in url else f"http://{url}"
-    key = (api_key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise InvalidArgument("must be printable ASCII", "api_key")
-    return {
-        "base_url": url,
-        "headers": {"Authorization": f"Bearer {key}"} if key else {},
-        "timeout": httpx.Timeout(timeout, connect=min(timeout or 5, 5)),
-    }
 
 
 def _method(
@@ -68,10 +57,10 @@ def _coroutine(
 
 
 class Client:
-    """Calls a service, and may be shared by threads.
+    """Calls a service, and may be shared by threads, forked and pickled.
 
     Ops are pure, so failed connections, 429 and 503 are tried again, up to `retries` times.
-    Other keywords, such as `verify` and `transport`, go to `httpx.Client`.
+    Other keywords, such as `headers`, `verify` and `transport`, go to `httpx.Client`.
     """
 
     def __init__(
@@ -83,7 +72,7 @@ class Client:
         retries: int = _RETRIES,
         **httpx_options: Any,
     ) -> None:
-        self._http = httpx.Client(**_http_options(url, api_key, timeout), **httpx_options)
+        self._http = PerProcess(http_options(url, api_key, timeout, httpx_options))
         self._retries = retries
 
     conv = _method(Conv)
@@ -134,20 +123,19 @@ class Client:
             yield from files.each_record(spool, self._send(exchange))
 
     def _send(self, exchange: Exchange[Result]) -> Result:
+        http = self._http.get()
         while True:
             try:
-                with closing(
-                    self._http.send(exchange.request(self._http), stream=True)
-                ) as response:
+                with closing(http.send(exchange.request(http), stream=True)) as response:
                     exchange.begin(response)
                     for chunk in response.iter_bytes():
                         exchange.feed(chunk)
                 return exchange.finish()
             except (httpx.TransportError, OpserveError) as error:
-                time.sleep(exchange.pause_after(error, self._retries, self._http.base_url))
+                time.sleep(exchange.pause_after(error, self._retries, http.base_url))
 
     def close(self) -> None:
-        self._http.close()
+        self._http.get().close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,7 +145,7 @@ class Client:
 
 
 class AsyncClient:
-    """`Client`, with every method awaitable."""
+    """`Client`, with every method awaitable, in any event loop."""
 
     def __init__(
         self,
@@ -168,7 +156,7 @@ class AsyncClient:
         retries: int = _RETRIES,
         **httpx_options: Any,
     ) -> None:
-        self._http = httpx.AsyncClient(**_http_options(url, api_key, timeout), **httpx_options)
+        self._http = PerLoop(http_options(url, api_key, timeout, httpx_options))
         self._retries = retries
 
     conv = _coroutine(Conv)
@@ -216,19 +204,20 @@ class AsyncClient:
                 yield record
 
     async def _send(self, exchange: Exchange[Result]) -> Result:
+        http = await self._http.get()
         while True:
             try:
-                response = await self._http.send(exchange.request(self._http), stream=True)
+                response = await http.send(exchange.request(http), stream=True)
                 async with aclosing(response):
                     exchange.begin(response)
                     async for chunk in response.aiter_bytes():
                         exchange.feed(chunk)
                 return exchange.finish()
             except (httpx.TransportError, OpserveError) as error:
-                await asyncio.sleep(exchange.pause_after(error, self._retries, self._http.base_url))
+                await anyio.sleep(exchange.pause_after(error, self._retries, http.base_url))
 
     async def aclose(self) -> None:
-        await self._http.aclose()
+        await self._http.close()
 
     async def __aenter__(self) -> Self:
         return self
