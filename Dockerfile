@@ -21,6 +21,6 @@ USER 10001
 WORKDIR /
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=3s --start-period=90s \
-    CMD ["python", "-c", "import os, urllib.request as u; u.urlopen('http://127.0.0.1:%s/readyz' % os.getenv('OPSERVE_PORT', 8000))"]
+    CMD ["python", "-m", "opserve_app.healthcheck"]
 ENTRYPOINT ["opserve"]
 CMD ["serve"]

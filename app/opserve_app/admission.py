@@ -22,16 +22,36 @@ _CHEAP_BODY_BYTES = 1 << 14
 _CHEAP_WORK = 2_000_000
 
 
+class Allowance:
+    """Bytes of memory or disk that all requests share."""
+
+    def __init__(self, settings: Settings, limit: str) -> None:
+        self.limit, self._most = limit, getattr(settings, limit)
+        self.reserved = self.peak = 0
+        self._lock = threading.Lock()
+
+    def reserve(self, size: int) -> None:
+        """Takes bytes for a request, or with a negative size gives them back."""
+        with self._lock:
+            if self.reserved + size > self._most:
+                raise Busy(
+                    f"other requests hold the {size:,} bytes that this one needs "
+                    f"(OPSERVE_{self.limit.upper()})"
+                )
+            self.reserved += size
+            self.peak = max(self.peak, self.reserved)
+
+
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.cache = Cache(settings.cache_bytes)
         self.warm = threading.Event()
         self.draining = False
-        self.reserved = 0
+        self.memory = Allowance(settings, "max_inflight_bytes")
+        self.disk = Allowance(settings, "max_disk_bytes")
         self.on_pool = 0
         """Requests that run on a thread or wait for one."""
-        self._lock = threading.Lock()
 
     def check_ready(self) -> None:
         if self.draining or not self.warm.is_set():
@@ -42,16 +62,6 @@ class Service:
     def check_queue(self) -> None:
         if self.on_pool >= threads.size() + self.settings.max_queue:
             raise Busy(f"{self.on_pool} requests are running or waiting (OPSERVE_MAX_QUEUE)")
-
-    def reserve(self, size: int) -> None:
-        """Takes memory for a request, or with a negative size gives it back."""
-        with self._lock:
-            if self.reserved + size > self.settings.max_inflight_bytes:
-                raise Busy(
-                    f"other requests hold the {size:,} bytes that this one needs "
-                    "(OPSERVE_MAX_INFLIGHT_BYTES)"
-                )
-            self.reserved += size
 
 
 class _NotCheap(Exception):
@@ -66,7 +76,8 @@ class Job(Budget):
         self.service, self.settings, self.id = service, service.settings, request_id
         self.lease = Lease(service.cache)
         self.cleanup = contextlib.ExitStack()
-        self._for_body = self._reserved = 0
+        self._for_body = 0
+        self._held = {service.memory: 0, service.disk: 0}
         self._on_loop = False
         self._stop: Exception | None = None
 
@@ -84,10 +95,17 @@ class Job(Budget):
 
     def _reserve(self) -> None:
         needed = self._for_body + self.memory
-        if needed > self._reserved:
-            self.check("max_inflight_bytes", needed, "bytes of memory needed, with the body")
-            self.service.reserve(needed - self._reserved)
-            self._reserved = needed
+        self._hold(self.service.memory, needed, "bytes of memory needed, with the body")
+
+    def hold_disk(self, size: int) -> None:
+        """Takes the size of all the request's files so far."""
+        self._hold(self.service.disk, size, "bytes of temporary files")
+
+    def _hold(self, allowance: Allowance, needed: int, what: str) -> None:
+        if needed > self._held[allowance]:
+            self.check(allowance.limit, needed, what)
+            allowance.reserve(needed - self._held[allowance])
+            self._held[allowance] = needed
 
     async def run(self, work: Callable[[], Result], body_size: int, receive: Receive) -> Result:
         """Does `work` under this budget. Work is pure, so it may be started twice."""
@@ -140,6 +158,6 @@ class Job(Budget):
     def close(self) -> None:
         self._stop = ClientDisconnect()
         self.lease.close()
-        if self._reserved:
-            self.service.reserve(-self._reserved)
         self.cleanup.close()
+        for allowance, held in self._held.items():
+            allowance.reserve(-held)

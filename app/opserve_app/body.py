@@ -142,6 +142,7 @@ async def spool(request: Request, job: Job) -> IO[bytes]:
         file = temporary_file(job)
         async for chunk in _chunks(request, job):
             job.check("max_upload_bytes", file.tell() + len(chunk), "bytes in the file")
+            job.hold_disk(file.tell() + len(chunk))
             await asyncio.to_thread(file.write, chunk)
         file.seek(0)
     return file

@@ -6,6 +6,7 @@ import gc
 import json
 import os
 import re
+import signal
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -20,7 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Files = Annotated[list[str], typer.Argument(help="TFRecord files or globs: plain, gzip or zlib.")]
+Files = Annotated[list[str], typer.Argument(help="TFRecord files or globs: plain or compressed.")]
 Salvage = Annotated[bool, typer.Option("--salvage", help="Keep the records before any damage.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, as the HTTP route gives it.")]
 Features = Annotated[str | None, typer.Option(help="The keys to keep, separated by commas.")]
@@ -184,6 +185,8 @@ def main() -> None:
     """Exit codes: 1 for a file that is missing or damaged, and 2 for a wrong argument."""
     from opserve_schema.errors import InvalidArgument, OpserveError
 
+    # As an exit, so that unfinished output is removed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         try:
             app()

@@ -2,20 +2,32 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Annotated, Any, NotRequired, TypeVar
 
-from pydantic import Field, NonNegativeInt, StrictBool, StrictInt, TypeAdapter, ValidationError
+import numpy as np
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    StrictBool,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+)
 from typing_extensions import TypedDict
 
 from opserve_app.sources import RequestSources
 from opserve_kernels import ops
 from opserve_schema import budget, dtypes, wire
+from opserve_schema.arrays import fill_unknown
 from opserve_schema.dtypes import BYTES, Array
 from opserve_schema.errors import InvalidArgument, Malformed, brief, not_one_of, within
 from opserve_schema.json_reader import parse_json
 from opserve_schema.model import translate
 from opserve_schema.op import Op
 from opserve_schema.pipeline import named_tensors
+from opserve_schema.tensor import as_whole
 
 Entry = TypeVar("Entry")
 _Entries = Annotated[list[Entry], Field(fail_fast=True)]
@@ -42,7 +54,7 @@ class OutputParameters(TypedDict, total=False):
 
 class RequestInput(TypedDict):
     name: str
-    shape: _Entries[StrictInt]
+    shape: _Entries[Annotated[StrictInt, BeforeValidator(as_whole)]]
     datatype: str
     parameters: NotRequired[InputParameters | None]
     data: NotRequired[Any]
@@ -118,8 +130,28 @@ def infer(
             else:
                 outputs.append(entry | {"data": writer.data(_as_json(array))})
     head = {"model_name": model.name, "model_version": "1", "id": request.get("id") or request_id}
-    (text,) = writer.body(head | {"outputs": outputs}).chunks
-    return wire.Body([text, *tail], len(text) if tail else None)
+    text = writer.body(head | {"outputs": outputs}).chunks
+    return wire.Body([*text, *tail], sum(map(len, text)) if tail else None)
+
+
+def raw_request(inputs: dict[str, tuple[str, list[int]]], sources: RequestSources) -> InferRequest:
+    """Triton's form with no JSON: the body is the one input, whose size settles a -1."""
+    if len(inputs) != 1:
+        raise InvalidArgument(
+            f"a raw binary request holds one input, but this model needs {brief(list(inputs))}"
+        )
+    ((name, (datatype, shape)),) = inputs.items()
+    raw, dtype = sources.tail or memoryview(b""), dtypes.BY_NAME[_DTYPES[datatype]]
+    count, spare = divmod(len(raw), dtype.itemsize)
+    if dtype == BYTES:
+        sources.tail, count, spare = dtypes.to_raw(np.array([bytes(raw)], BYTES)), 1, 0
+    if spare or shape.count(-1) > 1 or (filled := fill_unknown(tuple(shape), count)) is None:
+        raise InvalidArgument(
+            f"a raw binary request of {len(raw)} bytes does not settle {datatype} {shape}", name
+        )
+    size = InputParameters(binary_data_size=len(sources.tail or b""))
+    given = RequestInput(name=name, datatype=datatype, shape=list(filled), parameters=size)
+    return InferRequest(inputs=[given], parameters={"binary_data_output": True})
 
 
 def _attributes(parameters: dict[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -179,7 +211,7 @@ def _outputs(model: type[Op[Any]], result: Any) -> dict[str, Array]:
 def _as_json(array: Array) -> Array:
     if array.dtype == BYTES:
         try:
-            for value in array.flat:
+            for value in chain.from_iterable(dtypes.in_slices(array)):
                 value.decode()
         except UnicodeDecodeError:
             raise InvalidArgument("holds bytes that are not UTF-8; ask for binary_data") from None

@@ -18,7 +18,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app import openapi
+from opserve_app import heap, openapi
 from opserve_app.admission import Service
 from opserve_app.gateway import REQUEST_ID, Gateway, log
 from opserve_app.metrics import Metrics
@@ -33,7 +33,6 @@ from opserve_schema.tfrecord import DAMAGE_HEADER, DROPPED_HEADER, RECORDS_HEADE
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
 _CONNECTION_SECONDS = 300  # lets a new replica get its share of long-lived clients
-_REUSED_BYTES = 31 << 20  # just under the most that glibc's mmap threshold adapts to
 
 
 def create_app(service: Service) -> FastAPI:
@@ -101,9 +100,8 @@ class _Server(uvicorn.Server):
 def serve(settings: Settings) -> None:
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(settings.log_level.upper())
-    # Having freed a block this large, glibc reuses smaller ones, which spares requests page faults.
-    bytes(_REUSED_BYTES)
     service = Service(settings)
+    heap.manage(service.memory)
     config = uvicorn.Config(
         create_app(service),
         host=settings.host,

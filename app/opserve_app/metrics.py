@@ -49,7 +49,7 @@ class Metrics:
             "opserve_queued_requests", "Requests waiting.", service.on_pool - running
         )
         yield GaugeMetricFamily(
-            "opserve_reserved_bytes", "Memory that requests hold.", service.reserved
+            "opserve_reserved_bytes", "Memory that requests hold.", service.memory.reserved
         )
         yield GaugeMetricFamily("opserve_cache_bytes", "Tensors and packed weights.", cache.size)
         yield CounterMetricFamily("opserve_cache_hits", "Digests found.", cache.hits)

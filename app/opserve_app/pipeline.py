@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from opserve_app.sources import RequestSources, tensor_objects
 from opserve_kernels import ops
 from opserve_schema import budget
-from opserve_schema.dtypes import BYTES, Array
+from opserve_schema.dtypes import BYTES, Array, content_size
 from opserve_schema.errors import InvalidArgument, OpserveError, brief, did_you_mean, join_path
 from opserve_schema.model import read
 from opserve_schema.pipeline import Pipeline, Step, named_tensors
@@ -42,7 +42,7 @@ def run_pipeline(pipeline: Pipeline, sources: RequestSources) -> dict[str, Array
 
 
 def _size(array: Array) -> int:
-    return array.nbytes + (sum(map(len, array.flat)) if array.dtype == BYTES else 0)
+    return array.nbytes + (content_size(array) if array.dtype == BYTES else 0)
 
 
 @contextmanager

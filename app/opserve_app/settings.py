@@ -58,6 +58,9 @@ class Settings(BaseSettings, Limits):
         default_factory=lambda: available_memory() // 2,
         description="All requests in flight. Half of memory by default.",
     )
+    max_disk_bytes: PositiveInt = Field(
+        1 << 50, description="Temporary files of all requests. By default, until the disk is full."
+    )
     max_queue: NonNegativeInt = Field(64, description="Requests that may wait for a thread.")
     deadline_seconds: PositiveFloat = Field(60, description="From a body's end to its reply.")
     idle_seconds: PositiveFloat = Field(30, description="A stalled upload or download.")

@@ -17,6 +17,7 @@ from opserve_schema.conv import Conv
 from opserve_schema.errors import OpserveError
 from opserve_schema.explain import ExplainConv
 from opserve_schema.op import Op, documented_as
+from opserve_schema.outputs import compression_for, finished_file
 from opserve_schema.pipeline import Pipeline
 from opserve_schema.pool import Pool
 from opserve_schema.tfrecord import (
@@ -25,7 +26,6 @@ from opserve_schema.tfrecord import (
     Format,
     PathLike,
     Report,
-    finished_file,
     format_for,
 )
 
@@ -113,7 +113,7 @@ class Client:
     ) -> Conversion:
         """Writes `output`, in the format that its suffix names. It appears only on success."""
         options = ConvertOptions(format_for(output, format), features, offset, limit, salvage)
-        with finished_file(output, inputs=[file]) as sink:
+        with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return self._send(files.Convert(file, sink, options))
 
     def read_tfrecord(self, file: PathLike, *, salvage: bool = False) -> Iterator[bytes]:
@@ -194,7 +194,7 @@ class AsyncClient:
         salvage: bool = False,
     ) -> Conversion:
         options = ConvertOptions(format_for(output, format), features, offset, limit, salvage)
-        with finished_file(output, inputs=[file]) as sink:
+        with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return await self._send(files.Convert(file, sink, options))
 
     async def read_tfrecord(self, file: PathLike, *, salvage: bool = False) -> AsyncIterator[bytes]:

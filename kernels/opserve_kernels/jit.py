@@ -9,6 +9,8 @@ import functools
 import hashlib
 import inspect
 import os
+import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from typing import Annotated, Any, Generic, NamedTuple, ParamSpec, TypeVar, cast
 
 import numba
 import numpy as np
+import numpy.ma  # else Numba imports it at the first call, where a fork could catch its lock
 import numpy.typing as npt
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
@@ -44,7 +47,9 @@ class Vectors(NamedTuple):
 
 
 # NUMBA_CPU_FEATURES selects a narrower tile, which is how tests and benchmarks reach each one.
-_FEATURES = numba.config.CPU_FEATURES or get_host_cpu_features()
+_FEATURES = numba.config.CPU_FEATURES  # which NUMBA_CPU_NAME=generic sets to none at all
+if _FEATURES is None:
+    _FEATURES = get_host_cpu_features()
 _BY_FEATURE = {
     "+avx512f": Vectors("avx512", 64, 32, masked_loads=True, masked_stores=True),
     "+avx2": Vectors("avx2", 32, 16, masked_loads=True, masked_stores=False),
@@ -76,7 +81,13 @@ wide: Callable[[Any], int] = cast(Any, np.int64)
 # Kernels allocate nothing, so they need not count references, which slowed the scanner.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
-_compiling = threading.Lock()
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child would inherit the compiler's locks, held by nobody
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling.release,
+    )
 
 
 class Kernel(Generic[Arguments, Result]):
@@ -94,12 +105,14 @@ class Kernel(Generic[Arguments, Result]):
         return (self._compiled.get(dtype) or self.compile(dtype))(*args, **kwargs)
 
     def compile(self, dtype: DType | None) -> Callable[Arguments, Result]:
-        with _compiling, _caching(dtype) as cache:
+        with _compiling:
             if dtype not in self._compiled:
                 parameters = inspect.signature(self._function).parameters.values()
                 signature = tuple(_numba_type(entry.annotation, dtype) for entry in parameters)
-                jit = numba.njit([signature], cache=cache, nogil=self._nogil, **_OPTIONS)
-                self._compiled[dtype] = jit(self._function)
+                jit = functools.partial(numba.njit, [signature], nogil=self._nogil, **_OPTIONS)
+                name = f"{self._function.__module__}.{self._function.__name__}-{dtype}"
+                with _caching(name) as cache:
+                    self._compiled[dtype] = jit(cache=cache)(self._function)
         return self._compiled[dtype]
 
 
@@ -157,34 +170,50 @@ def _numba_type(annotation: Any, dtype: DType | None) -> Any:
     return numba.types.Array(element, 1, "C", readonly=not array.writable)
 
 
-@functools.cache
 def _fingerprint() -> str:
-    """Numba misses a change to a callee in another file, so the cache is keyed on all of them."""
-    target = (numba.__version__, numba.config.CPU_NAME, _FEATURES, numba.config.BOUNDSCHECK)
-    digest = hashlib.sha256(repr(target).encode())
+    """All that compiled code depends on. Numba misses a change to a callee in another file."""
+    target = (sys.version, numba.__version__, numba.config.CPU_NAME, _FEATURES)
+    digest = hashlib.sha256(repr((target, numba.config.BOUNDSCHECK)).encode())
     for source in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(source.read_bytes())
+        # Numba's own cache goes by these two, so a copy or a new install finds nothing in it.
+        digest.update(repr((source, source.stat().st_mtime)).encode() + source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+_FINGERPRINT = _fingerprint()  # now, as an upgrade may replace the files under a running process
 
 
 def cache_folder() -> Path | None:
     """Where compiled kernels are kept, or None if that cannot be written."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "opserve", _fingerprint())
+    folder = Path(os.environ.get("NUMBA_CACHE_DIR") or home, "opserve", _FINGERPRINT)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return folder if os.access(folder, os.W_OK) else None
 
 
 @contextlib.contextmanager
-def _caching(dtype: DType | None) -> Iterator[bool]:
-    """Points Numba at our folder for a moment, and tells whether there is one.
+def _caching(name: str) -> Iterator[bool]:
+    """Points Numba at a kernel's own folder for a moment, and tells whether there is one.
 
-    Each dtype has its own, as processes that add to one index at once can mix up its entries.
+    Numba trusts what it finds, so the folder is emptied unless it has the checksum that it had.
     """
-    users_folder, folder = numba.config.CACHE_DIR, cache_folder()
-    numba.config.CACHE_DIR = str(folder / str(dtype)) if folder else users_folder
+    if not (root := cache_folder()):
+        yield False
+        return
+    folder, stamp = root / name, root / f"{name}.sha256"
+    with contextlib.suppress(OSError):
+        if stamp.read_bytes() != _checksum(folder):
+            shutil.rmtree(folder)
+    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
     try:
-        yield folder is not None
+        yield True
     finally:
         numba.config.CACHE_DIR = users_folder
+    with contextlib.suppress(OSError):
+        stamp.write_bytes(_checksum(folder))
+
+
+def _checksum(folder: Path) -> bytes:
+    files = sorted(folder.rglob("*.nb?"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()

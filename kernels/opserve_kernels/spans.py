@@ -1,5 +1,6 @@
 """Byte strings as addresses and sizes, so that records and values are read where they lie."""
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +12,9 @@ from numba.core import cgutils
 from opserve_kernels.jit import BytesOut, Ints, IntsOut, array_over, helper, kernel, primitive, wide
 from opserve_kernels.vector import Emitter, Value, emitted
 from opserve_schema import budget
-from opserve_schema.dtypes import BYTES, Array
+from opserve_schema.dtypes import BYTES, SLICE, Array
 
 HIGH_BITS = ~0x7F7F7F7F7F7F7F7F  # of each byte in a word
-_SLICE = 1 << 16  # objects made without letting go of the GIL
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Spans:
         budget.spend_on([len(self)], budget.OBJECT_BYTES)
         budget.spend(memory=int(self.sizes.sum()))
         strings = np.empty(len(self), BYTES)
-        for first in range(0, len(self), _SLICE):
-            part = slice(first, first + _SLICE)
+        for first in range(0, len(self), SLICE):
+            part = slice(first, first + SLICE)
             if not _make_objects(strings[part].ctypes.data, self.addresses[part], self.sizes[part]):
                 raise MemoryError
         return strings
@@ -61,6 +61,10 @@ class Spans:
     def packed(self) -> Array:
         """The bytes of all strings, end to end."""
         total = int(self.sizes.sum())
+        if len(self) == 1:  # it may be hundreds of megabytes
+            view = (ctypes.c_char * total).from_address(int(self.addresses[0]))
+            vars(view)["owner"] = self.owner
+            return np.frombuffer(memoryview(view), np.uint8)
         budget.spend(memory=total, work=total)
         data = np.empty(total, np.uint8)
         _pack(self.addresses, self.sizes, data)

@@ -39,7 +39,7 @@ def warm_up() -> None:
     for kernel in jit.KERNELS:
         for dtype in kernel.dtypes:
             kernel.compile(dtype)
-    print_array(np.zeros(1, np.float16))  # builds its table of digits
+    next(print_array(np.zeros(1, np.float16)))  # builds its table of digits
 
 
 def _compile_unclaimed(claims: str) -> None:

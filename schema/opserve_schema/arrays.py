@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, PositiveInt, StrictBool
+from pydantic import Field, PositiveInt
 
 from opserve_schema import budget
 from opserve_schema.dtypes import BYTES, NAMES, Shape
@@ -13,6 +13,7 @@ from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import (
     Converted,
     DTypeField,
+    Flag,
     Integer,
     Ints,
     Output,
@@ -167,7 +168,7 @@ class ConcatGrad(Op[list[Output | None]]):
         Converted[Sequence[Ints], tuple[Shape, ...]], reader(_read_shapes, list[list[Size]])
     ] = field("The shapes of concat's inputs.")
     axis: Integer = field(_AXIS, default=0)
-    needed: Annotated[list[StrictBool], Field(fail_fast=True)] | None = field(
+    needed: Annotated[list[Flag], Field(fail_fast=True)] | None = field(
         "One per input. The output is null where this is false.", default=None
     )
 

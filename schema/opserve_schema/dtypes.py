@@ -4,6 +4,8 @@ import binascii
 import ctypes
 import math
 import struct
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,6 +23,7 @@ _NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float
 BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _NUMBERS.split()} | {"bytes": BYTES}
 NAMES = {dtype: name for name, dtype in BY_NAME.items()}
 ALIGNMENT = 64
+SLICE = 1 << 16  # Python objects that are visited without letting go of the GIL
 _LENGTH = struct.Struct("<I")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
@@ -38,6 +41,25 @@ def read_dtype(given: Any) -> DType:
     if not isinstance(name, str) or name not in BY_NAME:
         raise not_one_of(name, BY_NAME)
     return BY_NAME[name]
+
+
+def is_big_endian(given: Any) -> bool:
+    """What `read_dtype` drops, as it matters only for raw bytes."""
+    return isinstance(given, np.dtype) and given.byteorder == ">"
+
+
+def in_slices(strings: Array) -> Iterator[list[bytes]]:
+    """The elements of a `bytes` tensor. Between slices a request can stop, and others can run."""
+    for start in range(0, strings.size, SLICE):
+        budget.spend()
+        yield strings.flat[start : start + SLICE].tolist()
+
+
+def content_size(array: Array) -> int:
+    """The bytes of its numbers, or of its strings."""
+    if array.dtype != BYTES:
+        return array.nbytes
+    return sum(sum(map(len, part)) for part in in_slices(array))
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
@@ -58,9 +80,9 @@ def to_raw(array: Array) -> memoryview:
     """Row-major bytes. Each element of a `bytes` tensor follows its uint32 length."""
     if array.dtype != BYTES:
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    budget.spend(memory=sum(len(value) + _LENGTH.size for value in array.flat))
+    budget.spend(memory=content_size(array) + _LENGTH.size * array.size)
     raw = bytearray()
-    for value in array.flat:
+    for value in chain.from_iterable(in_slices(array)):
         raw += _LENGTH.pack(len(value))
         raw += value
     return memoryview(raw)
@@ -93,6 +115,8 @@ def _split_strings(raw: bytes | memoryview, count: int) -> Array:
     strings = np.empty(count, BYTES)
     end = 0
     for index in range(count):
+        if not index % SLICE:
+            budget.spend()
         start = end + _LENGTH.size
         if start > len(raw):
             raise mismatch

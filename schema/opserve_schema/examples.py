@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import chain
 from typing import Annotated, Any, ClassVar
 
 import numpy as np
-import orjson
-from pydantic import StrictBool
 
 from opserve_schema import budget, forms
-from opserve_schema.dtypes import BYTES, NAMES, Array, DType, from_base64, to_base64
+from opserve_schema.dtypes import BYTES, NAMES, Array, DType, content_size, from_base64, to_base64
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.features import (
     Feature,
@@ -21,10 +20,11 @@ from opserve_schema.features import (
     read_kind,
     read_spec,
 )
-from opserve_schema.model import Converted, Output, field, model, reader, source_reader
+from opserve_schema.json_writer import Printed
+from opserve_schema.model import Converted, Flag, Output, field, model, reader, source_reader
 from opserve_schema.op import Op
 from opserve_schema.rows import Row, each_feature, print_rows, read_rows
-from opserve_schema.tensor import Cached, Sources, read_tensor
+from opserve_schema.tensor import Sources, read_tensor
 from opserve_schema.values import read_bytes
 from opserve_schema.wire import Style
 
@@ -34,7 +34,7 @@ _RECORD = "CiMKDgoFbGFiZWwSBRoDCgEHChEKBXNjb3JlEggSBgoEAAAAPw=="
 
 def read_records(given: Any, sources: Sources) -> Array:
     """A 1-D array of `bytes`. A string in a list is base64."""
-    if isinstance(given, dict | np.ndarray | Cached):
+    if isinstance(given, dict) or hasattr(given, "__array__"):
         array = np.asarray(read_tensor(given, sources))
         if array.ndim != 1 or (array.dtype != BYTES and array.size):
             raise InvalidArgument(
@@ -54,6 +54,10 @@ def read_records(given: Any, sources: Sources) -> Array:
     return np.fromiter(records, BYTES, len(records))
 
 
+class BytesKey(str):
+    """A key that was given as bytes. As in TensorFlow, its result is found under those bytes."""
+
+
 def _read_specs(given: Any, sources: Sources, in_list: bool) -> dict[str, Feature]:
     if not isinstance(given, Mapping):
         raise InvalidArgument(f"must map keys to specs, got {brief(given)}")
@@ -63,8 +67,10 @@ def _read_specs(given: Any, sources: Sources, in_list: bool) -> dict[str, Featur
         if isinstance(spec, Feature) and type(key) is str and not in_list:
             specs[key] = spec
             continue
-        with within(read_key(key)):
-            specs[key] = read_spec(spec, sources, in_list)
+        with within(name := read_key(key)):
+            if name in specs or (name != key and name in given):
+                raise InvalidArgument("is given twice, as text and as bytes")
+            specs[key if name == key else BytesKey(name)] = read_spec(spec, sources, in_list)
     return specs
 
 
@@ -146,6 +152,18 @@ class ParseExamples(Op[Batch]):
         self.features, self.feature_lists = self.features or {}, self.feature_lists or {}
         budget.check("max_tensors", len(self.features) + len(self.feature_lists), "features")
 
+    def keyed_as_given(self, batch: Batch) -> Batch:
+        for specs, results in zip(
+            (self.features, self.feature_lists), vars(batch).values(), strict=True
+        ):
+            if BytesKey in map(type, specs):
+                for key in specs:
+                    results[key.encode() if type(key) is BytesKey else key] = results.pop(key)
+        return batch
+
+    def read_reply(self, reply: Any, sources: Sources) -> Batch:
+        return self.keyed_as_given(super().read_reply(reply, sources))
+
 
 _Rows = Annotated[list[Row], source_reader(read_rows, list[forms.Example])]
 
@@ -170,9 +188,8 @@ class DecodeExamples(Op[_Rows]):
             "max_json_containers", 2 * (len(result) + len(sizes)), "JSON lists and objects"
         )
         budget.spend_on([sum(sizes)], budget.OBJECT_BYTES)
-        budget.spend(memory=4 * sum(map(len, self.records)))
-        rows = print_rows(result, style.int64_as_string)
-        return {"examples": orjson.Fragment(b"[%b]" % b",".join(rows))}
+        rows = print_rows(result, style.int64_as_string, content_size(self.records), b",")
+        return {"examples": Printed.of(chain([b"["], rows, [b"]"]))}
 
 
 @model
@@ -193,6 +210,7 @@ class EncodeExamples(
     ] = field("Each has `features`, `feature_lists` or both.")
 
     def reply(self, result: list[bytes], style: Style) -> Any:
+        budget.spend(memory=3 * sum(map(len, result)))  # its base64, and that again in the reply
         return {"records": list(map(to_base64, result))}
 
 
@@ -212,7 +230,7 @@ class HasFeature(Op[Output]):
         Converted[Any, DType | None], reader(read_kind, forms.KindName, optional=True)
     ] = field("The kind that the feature must have.", default=None)
     _: KW_ONLY
-    feature_list: StrictBool = field("Look among the feature lists.", default=False)
+    feature_list: Flag = field("Look among the feature lists.", default=False)
 
     def check(self) -> None:
         if self.feature_list and self.dtype is not None:

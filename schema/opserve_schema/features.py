@@ -1,22 +1,23 @@
 """Specs for parsing Examples, under TensorFlow's names, and the shapes of what they give."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
-from pydantic import StrictBool
+import numpy as np
 
 from opserve_schema import budget, dtypes, forms
-from opserve_schema.arrays import OpenShape, fill_unknown
-from opserve_schema.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape
+from opserve_schema.arrays import fill_unknown, read_open_shape
+from opserve_schema.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape, is_big_endian
 from opserve_schema.errors import InvalidArgument, brief, not_one_of, within
 from opserve_schema.model import (
     Converted,
     DTypeField,
+    Flag,
     Ints,
     Output,
-    ShapeField,
     field,
     field_names,
     model,
@@ -24,27 +25,36 @@ from opserve_schema.model import (
     reader,
 )
 from opserve_schema.op import OptionalTensor
-from opserve_schema.tensor import Sources, read_integer, read_shape, with_dtype
+from opserve_schema.tensor import Sources, as_plain, read_integer, read_shape, with_dtype
+from opserve_schema.values import Values
 
 int64, float32, string = BY_NAME["int64"], BY_NAME["float32"], BYTES
 KINDS = ("bytes", "float32", "int64")  # in the order of their fields in tf.train.Feature
 
 
 def read_kind(given: Any) -> DType:
-    dtype = dtypes.read_dtype(given)
+    # Python's float is float64 to NumPy, but float32 to TensorFlow.
+    dtype = float32 if given is float or str(given) == "float" else dtypes.read_dtype(given)
     if NAMES[dtype] not in KINDS:
         raise InvalidArgument(f"an Example holds int64, float32 or bytes, not {NAMES[dtype]}")
     return dtype
 
 
 def read_key(given: object) -> str:
+    if isinstance(given, bytes):
+        with suppress(UnicodeDecodeError):
+            return given.decode()
     if not isinstance(given, str):
         raise InvalidArgument(f"a key must be a string, got {brief(given)}")
     return given
 
 
 def _one_or_list(given: Any) -> Sequence[Any]:
-    return given if isinstance(given, list | tuple) else [given]
+    return plain if isinstance(plain := as_plain(given), list | tuple) else [plain]
+
+
+def _shape_or_size(read_value: Callable[[Any], Shape]) -> Any:
+    return reader(lambda given: read_value(_one_or_list(given)), list[int])
 
 
 Kind = Annotated[Converted[Any, DType], reader(read_kind, forms.KindName)]
@@ -95,9 +105,14 @@ class Feature:
         return {"type": self.type_name} | {k: v for k, v in fields.items() if v is not None}
 
 
-def _typed_default(default: Array | None, dtype: DType) -> Array | None:
+def _typed_default(default: Any, dtype: DType) -> Array | None:
+    if default is None:
+        return None
+    are_bools = default.types == {bool} if isinstance(default, Values) else None
     with within("default_value"):
-        return None if default is None else with_dtype(default, dtype)
+        if dtype.kind in "iuf" and (are_bools or getattr(default, "dtype", None) == np.bool_):
+            return with_dtype(default, BY_NAME["bool"]).astype(dtype)  # as TensorFlow does
+        return with_dtype(default, dtype)
 
 
 @model
@@ -106,16 +121,27 @@ class FixedLenFeature(Feature):
 
     type_name = "fixed_len"
 
-    shape: OpenShape = field("Of one record's values. With `decode`, one size may be -1.")
-    dtype: DTypeField = field("int64, float32 or bytes; with `decode`, any.")
+    shape: Annotated[Converted[int | Ints, Shape], _shape_or_size(read_open_shape)] = field(
+        "Of one record's values. With `decode`, one size may be -1."
+    )
+    dtype: Annotated[Converted[Any, DType], reader(lambda given: given, forms.DTypeName)] = field(
+        "int64, float32 or bytes; with `decode`, any."
+    )
     default_value: OptionalTensor = field("For a missing key. A scalar is broadcast.", default=None)
     _: KW_ONLY
     decode: forms.Decoding | None = field("Reads one bytes value as numbers.", default=None)
+    byte_order: forms.ByteOrder | None = field(
+        "Of raw and base64 numbers. Little, unless the dtype is big-endian.", default=None
+    )
 
     def __post_init__(self) -> None:
+        if self.decode in ("raw", "base64"):
+            self.byte_order = self.byte_order or ("big" if is_big_endian(self.dtype) else None)
+        elif self.byte_order:
+            raise InvalidArgument("needs decode raw or base64", "byte_order")
+        with within("dtype"):
+            self.dtype = (dtypes.read_dtype if self.decode else read_kind)(self.dtype)
         if not self.decode:
-            with within("dtype"):
-                read_kind(self.dtype)
             if -1 in self.shape:
                 raise InvalidArgument("-1 needs decode; use ragged for a varying count", "shape")
         elif self.dtype == BYTES and self.decode != "tensor":
@@ -134,9 +160,11 @@ class FixedLenSequenceFeature(Feature):
 
     type_name = "fixed_len_sequence"
 
-    shape: ShapeField = field("Of one step.")
+    shape: Annotated[Converted[int | Ints, Shape], _shape_or_size(read_shape)] = field(
+        "Of one step."
+    )
     dtype: Kind = field("The kind of the values.")
-    allow_missing: StrictBool = field("Read a missing key as no steps.", default=False)
+    allow_missing: Flag = field("Read a missing key as no steps.", default=False)
     default_value: OptionalTensor = field("The padding; zero or empty by default.", default=None)
 
     def __post_init__(self) -> None:
@@ -168,7 +196,7 @@ class RaggedFeature(Feature):
         Converted[Sequence[Any], tuple[Partition, ...]], reader(_read_partitions, Any)
     ] = field("Outermost first.", default=())
     row_splits_dtype: DTypeField = field("Splits are int64 whatever this says.", default="int64")
-    validate: StrictBool = field("Partitions are checked whatever this says.", default=True)
+    validate: Flag = field("Partitions are checked whatever this says.", default=True)
 
     @staticmethod
     def RowLengths(key: str) -> Partition:
@@ -208,9 +236,9 @@ class SparseFeature(Feature):
     value_key: Key = field("The key of the values.")
     dtype: Kind = field("The kind of the values.")
     size: Annotated[
-        Converted[int | Ints, Shape], reader(lambda given: read_shape(_one_or_list(given)), Any)
-    ] = field("One size for each axis.")
-    already_sorted: StrictBool = field("Keep each record's order.", default=False)
+        Converted[int | Ints, Shape], _shape_or_size(lambda given: read_shape(given, -1))
+    ] = field("One size for each axis, or -1 where it is not known.")
+    already_sorted: Flag = field("Keep each record's order.", default=False)
 
     def __post_init__(self) -> None:
         if len(self.size) != len(self.index_key) or not self.size:
@@ -229,8 +257,8 @@ def read_spec(given: Any, sources: Sources, in_list: bool) -> Feature:
     """One of our specs, one of TensorFlow's, or a JSON object."""
     if isinstance(given, Feature):
         spec = given
-    elif type(given).__name__ in _BY_CLASS:
-        spec = _BY_CLASS[type(given).__name__](*given)
+    elif theirs := [base.__name__ for base in type(given).__mro__ if base.__name__ in _BY_CLASS]:
+        spec = _BY_CLASS[theirs[0]](*given)
     elif isinstance(given, Mapping):
         spec = _read_json_spec(dict(given), sources, in_list)
     else:

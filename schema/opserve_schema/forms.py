@@ -42,6 +42,7 @@ TensorForm = TypeAliasType("TensorForm", TensorObject | Data | Reference)
 PaddingName = Literal["SAME", "VALID", "EXPLICIT"]
 KindName = Literal["int64", "float32", "bytes"]
 Decoding = Literal["raw", "base64", "tensor"]
+ByteOrder = Literal["little", "big"]
 PartitionName = Literal[
     "row_lengths", "row_splits", "row_starts", "row_limits", "value_rowids", "uniform_row_length"
 ]
@@ -57,6 +58,7 @@ class FeatureSpec(TypedDict):
     shape: NotRequired[list[int]]
     default: NotRequired[TensorForm]
     decode: NotRequired[Decoding]
+    byte_order: NotRequired[ByteOrder]
     allow_missing: NotRequired[bool]
     value_key: NotRequired[str]
     partitions: NotRequired[list[dict[PartitionName, str | int]]]

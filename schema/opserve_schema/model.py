@@ -11,7 +11,14 @@ from pydantic import ConfigDict, PlainValidator, ValidationError, ValidationInfo
 from opserve_schema import dtypes, forms
 from opserve_schema.dtypes import Array, DType, Shape
 from opserve_schema.errors import InvalidArgument, brief, did_you_mean, join_path
-from opserve_schema.tensor import Sources, read_integer, read_integers, read_shape, read_tensor
+from opserve_schema.tensor import (
+    Sources,
+    as_plain,
+    read_integer,
+    read_integers,
+    read_shape,
+    read_tensor,
+)
 
 Model = TypeVar("Model")
 Given = TypeVar("Given", contravariant=True)
@@ -115,9 +122,16 @@ def source_reader(
     return PlainValidator(validate, json_schema_input_type=form | None if optional else form)
 
 
+def _read_flag(given: Any) -> bool:
+    if (plain := as_plain(given)) not in (False, True):
+        raise InvalidArgument(f"must be true or false, got {brief(given)}")
+    return bool(plain)
+
+
 Ints: TypeAlias = Sequence[int]
 Size: TypeAlias = pydantic.NonNegativeInt
 Integer = Annotated[int, reader(read_integer, int)]
+Flag = Annotated[bool, reader(_read_flag, bool)]
 Count = Annotated[int, reader(lambda given: read_integer(given, 1), pydantic.PositiveInt)]
 Integers = Annotated[Converted[Ints, tuple[int, ...]], reader(read_integers, list[int])]
 ShapeField = Annotated[Converted[Ints, Shape], reader(read_shape, list[Size])]

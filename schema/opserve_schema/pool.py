@@ -3,10 +3,8 @@
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
-from pydantic import StrictBool
-
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.model import Output, field, model
+from opserve_schema.model import Flag, Output, field, model
 from opserve_schema.op import FLOATS, Op, Tensor
 from opserve_schema.window import (
     Geometry,
@@ -35,7 +33,7 @@ class Pool(WindowAttributes, Op[Output]):
     window: OptionalPerAxis = field("All of each spatial axis by default.", default=None)
     _: KW_ONLY
     strides: OptionalPerAxis = field("The window by default.", default=None)
-    ceil_mode: StrictBool = field("Keep a last, partial window, as PyTorch does.", default=False)
+    ceil_mode: Flag = field("Keep a last, partial window, as PyTorch does.", default=False)
 
     def check(self) -> None:
         shape = self.input.shape

@@ -9,12 +9,14 @@ import numpy as np
 import orjson
 
 from opserve_schema import budget
-from opserve_schema.dtypes import BY_NAME
+from opserve_schema.dtypes import BY_NAME, SLICE
 from opserve_schema.errors import InvalidArgument, brief, join_path, not_one_of, within
 from opserve_schema.features import KINDS, SECTIONS, read_key
-from opserve_schema.json_writer import bytes_form, print_array
+from opserve_schema.json_writer import PIECE_BYTES, bytes_form, print_array, print_plain
 from opserve_schema.tensor import Sources
 from opserve_schema.values import Values, natural_dtype
+
+_FLOATS = "floats"  # NumPy's, which become float32 though nobody said so
 
 Row: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Any, ...]  # the index, section and key, and in a feature list the step
@@ -50,7 +52,9 @@ class _RowReader:
             budget.spend_on([len(entries)], 8 * budget.OBJECT_BYTES)
             read = self._read_feature if section == "features" else self._read_steps
             row[section] = {
-                key: read((index, section, read_key(key)), value) for key, value in entries.items()
+                read_key(key): read((index, section, read_key(key)), value)
+                for key, value in entries.items()
+                if value is not None
             }
         return row
 
@@ -63,6 +67,8 @@ class _RowReader:
     def _read_feature(self, place: Place, given: Any) -> Row:
         feature: Row = {}
         kind = None
+        if given is None:
+            return feature
         if isinstance(given, dict) and given.keys() != {"b64"}:
             if not given:
                 return feature
@@ -71,7 +77,7 @@ class _RowReader:
                 found = brief([kind, *dict(others[:10])])
                 raise _fault(f"must have one of int64, float32 or bytes, got {found}", place)
         if isinstance(given, np.ndarray | np.generic):
-            kind = kind or {"f": "float32", "i": "int64", "u": "int64"}.get(given.dtype.kind)
+            kind = kind or {"f": _FLOATS, "i": "int64", "u": "int64"}.get(given.dtype.kind)
             given = given.ravel().tolist()
         values = list(given) if isinstance(given, list | tuple) else [given]
         if not values and kind is None:
@@ -83,9 +89,12 @@ class _RowReader:
         for (section, key, kind), features in self._pending.items():
             flat = self._values(list(chain.from_iterable(values for _, values, _ in features)))
             if kind is None:
-                floats_nearby = (section, key, "float32") in self._pending
-                natural = natural_dtype([flat], "fO" if floats_nearby else "ifO").kind
-                kind = {"f": "float32", "O": "bytes"}.get(natural, "int64")
+                floats_nearby = {(section, key, "float32"), (section, key, _FLOATS)}
+                natural = natural_dtype(
+                    [flat], "fO" if floats_nearby & self._pending.keys() else "ifO"
+                )
+                kind = {"f": _FLOATS, "O": "bytes"}.get(natural.kind, "int64")
+            inferred, kind = kind == _FLOATS, "float32" if kind == _FLOATS else kind
             try:
                 converted = iter(flat.to_array(BY_NAME[kind]).tolist())
             except InvalidArgument:
@@ -95,12 +104,33 @@ class _RowReader:
                 raise
             for _, values, feature in features:
                 feature[kind] = list(islice(converted, len(values)))
+            if inferred and ((blanks := _lost_to_a_blank(flat.flat)) or int in flat.types):
+                _check_integers_kept(features, whole_floats=blanks)
 
     def _values(self, flat: list[Any]) -> Values:
         types = set(map(type, flat))
         if any(issubclass(kind, np.generic) for kind in types):
             return self._values([v.item() if isinstance(v, np.generic) else v for v in flat])
         return Values((len(flat),), flat, types, self._infinities_are_overflow)
+
+
+def _lost_to_a_blank(values: list[Any]) -> bool:
+    """Whether these look like integers that pandas made floats of, to have NaN for a blank."""
+    numbers = [value for value in values if value == value and value != "NaN"]
+    return len(numbers) < len(values) and all(
+        type(number) is not str and abs(number) <= 2**63 and number % 1 == 0 for number in numbers
+    )
+
+
+def _check_integers_kept(features: list[tuple[Place, list[Any], Row]], whole_floats: bool) -> None:
+    for place, values, feature in features:
+        for value, stored in zip(values, feature["float32"], strict=True):
+            if (whole_floats or type(value) is int) and stored == stored and value != stored:
+                raise _fault(
+                    f"{brief(int(value))} would become {stored:.1f}, as other values make this key "
+                    'float32; write None for a missing value, or {"float32": [...]} to round',
+                    place,
+                )
 
 
 def _fault(reason: str, place: Place) -> InvalidArgument:
@@ -113,13 +143,23 @@ def each_feature(rows: Sequence[Row]) -> Iterator[Row]:
         yield from chain.from_iterable(row.get("feature_lists", {}).values())
 
 
-def print_rows(rows: Sequence[Row], int64_as_string: bool) -> list[bytes]:
-    """Each row as JSON, with values written as a tensor's are. This uses the rows up."""
+def print_rows(
+    rows: Sequence[Row], int64_as_string: bool, size: int, separator: bytes
+) -> Iterator[bytes]:
+    """The rows as JSON, in pieces. `size` is that of their records. This uses the rows up."""
     for kind in ("float32", "int64") if int64_as_string else ("float32",):
         features = [feature for feature in each_feature(rows) if kind in feature]
         values = np.fromiter(chain.from_iterable(f[kind] for f in features), BY_NAME[kind])
-        printed = iter(print_array(values, int64_as_string)[1:-1].split(b","))
+        printed = chain.from_iterable(
+            b"".join(print_array(values[at : at + SLICE], int64_as_string))[1:-1].split(b",")
+            for at in range(0, len(values), SLICE)
+        )
         for feature in features:
             text = b",".join(islice(printed, len(feature[kind])))
             feature[kind] = orjson.Fragment(b"[%b]" % text)
-    return [orjson.dumps(row, default=bytes_form) for row in rows]
+    if size <= PIECE_BYTES:
+        yield separator.join([orjson.dumps(row, default=bytes_form) for row in rows])
+        return
+    for index, row in enumerate(rows):
+        yield separator if index else b""
+        yield from print_plain(row)

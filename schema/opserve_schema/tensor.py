@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import operator
 import re
 from collections.abc import Callable, Hashable
 from itertools import pairwise
@@ -54,6 +53,9 @@ class Cached(Memo):
         self.array = as_array(array).copy()
         self.array.flags.writeable = False
         self.sha256 = hashlib.sha256(dtypes.to_raw(self.array)).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self.array,)  # what was packed suits only this CPU
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.array, dtype, copy=copy)
@@ -127,10 +129,12 @@ def read_tensor(given: Any, sources: Sources) -> Array | Cached | Values:
 def as_array(given: Any) -> Array:
     """Anything that `np.asarray` takes, with one of our dtypes in native byte order."""
     try:
+        if hasattr(given, "detach"):  # PyTorch will not convert what it tracks gradients of
+            given = given.detach()
         array = np.asarray(given)
         if array.dtype.kind in "SU":
             array = np.asarray(given, BYTES)  # again, as NumPy's strings drop trailing NULs
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidArgument(f"is not a tensor: {error}") from None
     if array.dtype.hasobject and set(map(type, array.flat)) - {bytes}:
         return np.fromiter(map(read_bytes, array.flat), BYTES, array.size).reshape(array.shape)
@@ -150,10 +154,24 @@ def with_dtype(tensor: Array | Cached | Values, dtype: DType) -> Array:
     return tensor.to_array(dtype)
 
 
+def as_plain(given: Any) -> Any:
+    """A NumPy or framework tensor as Python's lists and numbers. Anything else as it is."""
+    if hasattr(given, "__array__"):
+        return as_array(given).tolist()
+    if hasattr(given, "as_list"):  # TensorFlow's TensorShape
+        return given.as_list()
+    return list(given) if isinstance(given, range) else given
+
+
+def as_whole(given: Any) -> Any:
+    """An `int` for anything that equals one, such as 2.0. A bool is not a number."""
+    plain = as_plain(given)
+    return int(plain) if type(plain) is float and plain.is_integer() else plain
+
+
 def read_integer(given: Any, minimum: int | None = None) -> int:
-    if type(given) is not int and not isinstance(given, np.integer):
+    if type(number := given) is not int and type(number := as_whole(given)) is not int:
         raise InvalidArgument(f"must be an integer, got {brief(given)}")
-    number = operator.index(given)
     if minimum is not None and number < minimum:
         raise InvalidArgument(f"must be at least {minimum}, got {brief(number)}")
     if number > 0:
@@ -164,9 +182,7 @@ def read_integer(given: Any, minimum: int | None = None) -> int:
 
 
 def read_integers(given: Any, minimum: int | None = None) -> tuple[int, ...]:
-    if isinstance(given, np.ndarray):
-        given = given.tolist()
-    if not isinstance(given, list | tuple):
+    if not isinstance(given := as_plain(given), list | tuple):
         raise InvalidArgument(f"must be a list of integers, got {brief(given)}")
     budget.check("max_tensors", len(given), "entries in a list of sizes")
     numbers = []
@@ -194,6 +210,8 @@ def _read_object(form: dict[str, Any], sources: Sources) -> Array | Cached:
         raise InvalidArgument("is required, unless the tensor is a bare list", "dtype")
     with within("dtype"):
         dtype = dtypes.read_dtype(form["dtype"])
+        if dtypes.is_big_endian(form["dtype"]) and "data" not in form:
+            raise InvalidArgument("is big-endian, but raw bytes must be little-endian")
     carriers = [name for name in ("data", "b64", "offset") if name in form]
     if len(carriers) > 1 or ("offset" in form) != ("size" in form):
         raise InvalidArgument("takes one of data, b64, or offset with size")

@@ -1,25 +1,26 @@
 """The options and reports of the operations on TFRecord files."""
 
 import os
-import secrets
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import Field, PlainValidator, StrictBool
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from opserve_schema import forms
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.examples import Spec
-from opserve_schema.model import field, model, reader
+from opserve_schema.model import Flag, field, model, reader
+from opserve_schema.tensor import as_whole
 from opserve_schema.values import read_bytes
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Format: TypeAlias = Literal["jsonl", "arrow", "parquet", "records"]
 Compression: TypeAlias = Literal["none", "gzip", "zlib"]
+FoundCompression: TypeAlias = Literal[Compression, "deflate", "snappy"]
 RECORDS_HEADER = "Opserve-Records"
 DAMAGE_HEADER = "Opserve-Damage"
 DROPPED_HEADER = "Opserve-Dropped-Bytes"
@@ -28,7 +29,11 @@ _FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".arrow": "arrow", ".arrows": "arrow",
     ".parquet": "parquet", ".records": "records",
 }  # fmt: skip
-_Count = Annotated[int, Field(strict=True, ge=0)]
+COMPRESSION_BY_SUFFIX: dict[str, Compression] = {
+    ".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib",
+}  # fmt: skip
+WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS, "deflate": -zlib.MAX_WBITS}
+_Count = Annotated[int, Field(strict=True, ge=0), BeforeValidator(as_whole)]
 # `?int64=string` turns integers that JavaScript would round into strings.
 _Number = Annotated[int | float, reader(lambda number: number, float | str)]
 
@@ -39,7 +44,7 @@ class ConvertOptions:
     features: Sequence[str] | None = field("The keys to keep; all by default.", default=None)
     offset: _Count = field("Records to skip.", default=0)
     limit: _Count | None = field("The most records to write.", default=None)
-    salvage: StrictBool = field("Keep the records before any damage.", default=False)
+    salvage: Flag = field("Keep the records before any damage.", default=False)
 
     def __post_init__(self) -> None:
         if self.format == "records" and self.features is not None:
@@ -102,7 +107,7 @@ class Report:
     """What is in a data set. `spec` parses every record, and `skipped` names the keys it lacks."""
 
     records: int
-    compression: Compression | Literal["mixed"]
+    compression: Literal[FoundCompression, "mixed"]
     kind: Literal["example", "sequence_example", "other"]
     features: dict[str, FeatureStats]
     feature_lists: dict[str, FeatureStats]
@@ -114,7 +119,10 @@ class Report:
 
 def format_for(output: PathLike, format: Format | None) -> Format:
     """The format that was asked for, or else the one that the output's suffix names."""
-    chosen = format or _FORMATS.get(Path(output).suffix.lower())
+    name = Path(os.fspath(output).lower())
+    chosen = format or _FORMATS.get(name.suffix)
+    if name.suffix in COMPRESSION_BY_SUFFIX:
+        chosen = chosen or _FORMATS.get(Path(name.stem).suffix)
     if chosen is None:
         raise InvalidArgument(
             f"is required, as {os.fspath(output)!r} ends in none of {', '.join(_FORMATS)}", "format"
@@ -125,27 +133,3 @@ def format_for(output: PathLike, format: Format | None) -> Format:
 def warn_of_salvage(damage: Sequence[str]) -> None:
     for place in damage:
         warnings.warn(f"salvage stopped at {place}", stacklevel=3)
-
-
-@contextmanager
-def finished_file(path: PathLike, inputs: Iterable[PathLike] = ()) -> Iterator[BinaryIO]:
-    """A file that gets its name only on success, since a cut Arrow stream looks whole."""
-    target = Path(path).expanduser()
-    if target.is_file() and any(target.samefile(Path(file).expanduser()) for file in inputs):
-        raise InvalidArgument(f"{os.fspath(path)!r} is also an input", "output")
-    if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
-        with target.open("wb") as device:
-            yield device
-        return
-    target = target.resolve()
-    partial = target.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        partial.replace(target)
-    except OSError as error:
-        if error.filename == str(partial):
-            error.filename = os.fspath(path)
-        raise
-    finally:
-        partial.unlink(missing_ok=True)

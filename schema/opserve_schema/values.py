@@ -3,21 +3,20 @@
 import math
 import re
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 
 from opserve_schema import budget
-from opserve_schema.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape, from_base64
+from opserve_schema.dtypes import BY_NAME, BYTES, NAMES, SLICE, Array, DType, Shape, from_base64
 from opserve_schema.errors import InvalidArgument, brief
 
 NON_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 PLAIN_TYPES = {int, float, bool, str, bytes, dict, type(None)}
+_TEXT_TYPES = {str, bytes, dict}
 _DECIMAL = re.compile(r"-?[0-9]{1,20}")
 _NUMPY_MAX_RANK = 64
-# A pass over a long list holds the GIL, so long lists are visited in slices.
-_SLICE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,9 @@ class Values:
         convert = {"f": self._floats, "b": self._bools, "O": self._strings}.get(
             dtype.kind, self._integers
         )
-        for start in range(0, len(self.flat), _SLICE):
+        for start in range(0, len(self.flat), SLICE):
             budget.spend()
-            array[start : start + _SLICE] = convert(self.flat[start : start + _SLICE], dtype)
+            array[start : start + SLICE] = convert(self.flat[start : start + SLICE], dtype)
         return array.reshape(self.shape)
 
     def _floats(self, values: list[Any], dtype: DType) -> Any:
@@ -98,11 +97,18 @@ def natural_dtype(lists: list[Values], kinds: str) -> DType:
     types = set().union(*(values.types for values in lists))
     if types == {bool}:
         return BY_NAME["bool"]
-    if types == {int} and "i" in kinds:
+    if int in types and types <= {int, bool, type(None)} and "i" in kinds:
         return BY_NAME["int64"]
-    if types and types <= {str, bytes, dict} and "O" in kinds:
+    if "O" in kinds and types & _TEXT_TYPES and (types <= _TEXT_TYPES or _mostly_text(lists)):
         return BYTES
     return BY_NAME["float64"]
+
+
+def _mostly_text(lists: list[Values]) -> bool:
+    """Lets the error for a mixed list blame the odd value. In a tie, that is the later one."""
+    sample = islice(chain.from_iterable(values.flat for values in lists), SLICE)
+    is_text = [type(v) in _TEXT_TYPES and not (type(v) is str and v in NON_FINITE) for v in sample]
+    return 2 * sum(is_text) + is_text[0] > len(is_text)
 
 
 def check_rank(rank: int) -> None:
@@ -118,13 +124,15 @@ def read_bytes(value: object) -> bytes:
         return bytes(value)
     if isinstance(value, dict) and value.keys() == {"b64"}:
         return from_base64(value["b64"])
+    if hasattr(value, "__array__") and isinstance(plain := np.asarray(value, BYTES)[()], bytes):
+        return plain  # a scalar tf.Tensor, as tf.data yields
     raise _misfit(value, BYTES, '; write a string or {"b64": "..."}')
 
 
 def _types_of(values: list[Any]) -> set[type]:
     types: set[type] = set()
-    for start in range(0, len(values), _SLICE):
-        types.update(map(type, values[start : start + _SLICE]))
+    for start in range(0, len(values), SLICE):
+        types.update(map(type, values[start : start + SLICE]))
     return types
 
 

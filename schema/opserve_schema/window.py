@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
-import numpy as np
 from pydantic import PositiveInt
 
 from opserve_schema import forms
 from opserve_schema.dtypes import Shape
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import Converted, Ints, Size, field, model, reader
-from opserve_schema.tensor import read_integer, read_integers
+from opserve_schema.tensor import as_plain, read_integer, read_integers
 
 DataFormat = Literal["NWC", "NCW", "NLC", "NCL", "NHWC", "NCHW", "NDHWC", "NCDHW"]
 Pair = tuple[int, int]
@@ -86,7 +85,7 @@ class Geometry(NamedTuple):
 
 
 def read_per_axis(given: Any) -> PerAxis:
-    if isinstance(given, list | tuple | np.ndarray):
+    if isinstance(given := as_plain(given), list | tuple):
         return read_integers(given, minimum=1)
     return read_integer(given, minimum=1)
 
@@ -103,10 +102,9 @@ def _read_padding_name(given: Any) -> str:
 
 
 def _read_paddings(given: Any) -> Paddings:
-    given = given.tolist() if isinstance(given, np.ndarray) else given
-    if not isinstance(given, list | tuple):
+    if not isinstance(given := as_plain(given), list | tuple):
         return read_integer(given)
-    if not given or not isinstance(given[0], list | tuple):
+    if not given or not isinstance(as_plain(given[0]), list | tuple):
         return read_integers(given)
     pairs = []
     for index, entry in enumerate(given):

@@ -12,15 +12,16 @@ from opserve_schema import budget, dtypes, json_writer
 from opserve_schema.dtypes import ALIGNMENT, BYTES, NAMES, Array
 from opserve_schema.errors import InvalidArgument, Malformed, brief
 from opserve_schema.json_reader import parse_json
+from opserve_schema.json_writer import Printed
 from opserve_schema.tensor import Cached, as_array
 
 JSON_LENGTH = "Opserve-Json-Length"
 BINARY = "application/octet-stream"
 JSON = "application/json"
 PIECE_BYTES = 1 << 19
-_AS_THEY_ARE = (str, bool, orjson.Fragment)
+_AS_THEY_ARE = (str, bool)
 _JS_SAFE_INTEGER = 2**53
-_PRINTED_BYTES = 48  # a value in a reply, while its text is joined and copied
+_GAP = b"\0"  # where printed text goes. JSON holds no such byte
 
 Parse = Callable[[bytes], Any]
 
@@ -94,6 +95,7 @@ class Writer:
     def __init__(self, style: Style) -> None:
         self.style = style
         self.tail: list[bytes | memoryview] = []
+        self._printed: list[Printed] = []
         self._tail_size = self._tensors = self._values = self._containers = 0
 
     def body(self, document: Any) -> Body:
@@ -101,17 +103,24 @@ class Writer:
             text = orjson.dumps(self._plain(document))
         except orjson.JSONEncodeError as error:
             raise InvalidArgument(f"cannot be written as JSON: {error}") from None
+        first, *rest = text.split(_GAP)
+        chunks: list[bytes | memoryview] = [first]
+        for printed, between in zip(self._printed, rest, strict=True):
+            chunks += [*printed.pieces, between]
         if not self.style.binary:
-            return Body([text])
-        text += b" " * (-len(text) % ALIGNMENT)
-        return Body([text, *self.tail], len(text))
+            return Body(chunks)
+        chunks.append(b" " * (-sum(map(len, chunks)) % ALIGNMENT))
+        return Body([*chunks, *self.tail], sum(map(len, chunks)))
 
     def _plain(self, value: Any) -> Any:
         if value is None or isinstance(value, _AS_THEY_ARE):
             return value
         if type(value) is dict:
             self._containers += 1
-            return {key: self._plain(entry) for key, entry in value.items()}
+            return {_key(key): self._plain(entry) for key, entry in value.items()}
+        if isinstance(value, Printed):
+            self._printed.append(value)
+            return orjson.Fragment(_GAP)
         if isinstance(value, Cached):
             inline = self.tensor(value.array) if self.style.cached_inline else _head(value.array)
             return inline | {"sha256": value.sha256}
@@ -145,22 +154,22 @@ class Writer:
             raw = dtypes.to_raw(array)
             budget.spend(memory=3 * len(raw), work=len(raw))
             return _head(array) | {"b64": dtypes.to_base64(raw)}
-        return _head(array) | {"data": self.data(array)}
+        return _head(array) | {"data": self._plain(self.data(array))}
 
-    def data(self, array: Array) -> orjson.Fragment:
+    def data(self, array: Array) -> Printed:
         """The values as JSON: nested, or flat where nesting would pass the limit on lists."""
         self._values += array.size
         budget.check("max_reply_values", self._values, "values in JSON (binary replies hold more)")
-        budget.spend_on([array.size], _PRINTED_BYTES)
-        if array.dtype == BYTES:
-            budget.spend(memory=4 * sum(map(len, array.flat)))
+        with budget.scratch():  # the least that it can take, so that a refusal is quick
+            budget.spend_on([array.size], 2)
+            budget.spend(memory=dtypes.content_size(array) if array.dtype == BYTES else 0)
         self._containers += 2  # the tensor's object and its shape
         lists = json_writer.count_lists(array.shape)
         if not budget.allows("max_json_containers", self._containers + lists):
             array, lists = array.reshape(math.prod(array.shape)), 1
         budget.spend_on([lists], budget.OBJECT_BYTES)
         self._containers += lists
-        return orjson.Fragment(json_writer.print_array(array, self.style.int64_as_string))
+        return Printed.of(json_writer.print_array(array, self.style.int64_as_string))
 
     def _place(self, raw: memoryview) -> dict[str, int]:
         if gap := -self._tail_size % ALIGNMENT:
@@ -169,6 +178,11 @@ class Writer:
         self.tail.append(raw)
         self._tail_size = offset + len(raw)
         return {"offset": offset, "size": len(raw)}
+
+
+def _key(key: Any) -> Any:
+    """orjson takes no subclass of `str`, such as NumPy's."""
+    return str(key) if isinstance(key, str) else key
 
 
 def _head(array: Array) -> dict[str, Any]:

@@ -3,14 +3,18 @@
 import json
 import os
 import re
+import resource
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
+import httpx
 import numpy as np
+import psutil
 import pytest
 import yaml
 
@@ -101,22 +105,38 @@ def test_docker_files():
 def test_kubernetes_manifests(tmp_path):
     built = run("kubectl", "kustomize", "deploy/kubernetes")
     service = yaml.safe_load((ROOT / "deploy/kubernetes/kserve/inference-service.yaml").read_text())
-    # KServe's own schema is not at hand, but its containers are a Pod's.
+    # KServe's own schema is not at hand, but its predictor is a Pod's.
     pod = {"apiVersion": "v1", "kind": "Pod", "metadata": service["metadata"]}
-    pod["spec"] = {"containers": service["spec"]["predictor"]["containers"]}
+    pod["spec"] = {k: v for k, v in service["spec"]["predictor"].items() if k != "minReplicas"}
+    assert pod["spec"]["terminationGracePeriodSeconds"] > 100 and "OPSERVE_API_KEY" in str(pod)
     (tmp_path / "all.yaml").write_text(f"{built}---\n{yaml.dump(pod)}")
     run(BIN / "kubernetes-validate", "--strict", tmp_path / "all.yaml")
     kinds = {each["kind"] for each in yaml.safe_load_all(built)}
     assert kinds == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"}
 
 
+@contextmanager
+def nginx(folder, *replicas):
+    """Our configuration before `replicas`. Gives its URL."""
+    port, config = free_port(), (ROOT / "deploy/nginx.conf").read_text()
+    config = config.replace("listen 8080", f"listen 127.0.0.1:{port}")
+    for number, replica in enumerate(replicas, 1):
+        config = config.replace(f"replica-{number}:8000", f"127.0.0.1:{replica.port}")
+    (folder / "nginx.conf").write_text(config.replace("/tmp/", f"{folder}/"))
+    # Its workers would otherwise give up the rights to the folder.
+    options = "daemon off;" + "user root;" * (os.geteuid() == 0)
+    with subprocess.Popen(["nginx", "-c", folder / "nginx.conf", "-g", options]) as process:
+        try:
+            wait_until(lambda: answers(f"http://127.0.0.1:{port}/readyz"))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.terminate()
+
+
 def test_no_call_fails_when_one_replica_is_killed_and_another_drains(rng, tmp_path):
-    x, w = (
-        rng.standard_normal((1, 40, 40, 32), np.float32),
-        rng.standard_normal((3, 3, 32, 32), np.float32),
-    )
+    x = rng.standard_normal((1, 40, 40, 32), np.float32)
+    w = rng.standard_normal((3, 3, 32, 32), np.float32)
     expected, cached, calls, stop = kernels.conv(x, w), opserve.Cached(w), [], threading.Event()
-    url = f"http://127.0.0.1:{(port := free_port())}"
 
     def load():
         with opserve.Client(url) as client:
@@ -128,32 +148,47 @@ def test_no_call_fails_when_one_replica_is_killed_and_another_drains(rng, tmp_pa
         goal = len(calls) + 200
         wait_until(lambda: len(calls) > goal, 60)
 
-    with Server(drain_seconds=2) as first, Server(drain_seconds=2) as second:
-        config = (
-            (ROOT / "deploy/nginx.conf")
-            .read_text()
-            .replace("listen 8080", f"listen 127.0.0.1:{port}")
-        )
-        for number, replica in enumerate([first, second], 1):
-            config = config.replace(f"replica-{number}:8000", f"127.0.0.1:{replica.port}")
-        (tmp_path / "nginx.conf").write_text(config.replace("/tmp/", f"{tmp_path}/"))
-        nginx = subprocess.Popen(["nginx", "-c", tmp_path / "nginx.conf", "-g", "daemon off;"])
-        with ThreadPoolExecutor(4) as pool:
-            try:
-                wait_until(lambda: answers(f"{url}/readyz"))
-                callers = [pool.submit(load) for _ in range(4)]
-                more_calls()
-                assert all(each.metric("opserve_cache_hits_total") for each in (first, second))
-                first.process.kill()
-                more_calls()
-                first.start()
-                second.stop()
-                assert second.process.returncode == 0
-                more_calls()
-                stop.set()
-                for caller in callers:
-                    caller.result()
-            finally:
-                stop.set()
-                nginx.terminate()
-                nginx.wait(20)
+    with (
+        Server(drain_seconds=2) as first,
+        Server(drain_seconds=2) as second,
+        nginx(tmp_path, first, second) as url,
+        ThreadPoolExecutor(4) as pool,
+    ):
+        callers = [pool.submit(load) for _ in range(4)]
+        try:
+            more_calls()
+            assert all(each.metric("opserve_cache_hits_total") for each in (first, second))
+            first.process.kill()
+            more_calls()
+            first.start()
+            second.stop()
+            assert second.process.returncode == 0
+            more_calls()
+        finally:
+            stop.set()
+        for caller in callers:
+            caller.result()
+
+
+def test_nginx_keeps_request_ids_slow_readers_and_replicas_that_said_503(tmp_path):
+    limits = {"idle_seconds": 1, "max_request_bytes": 2**31}
+    with (
+        Server(**limits) as first,
+        Server(**limits) as second,
+        nginx(tmp_path, first, second) as url,
+    ):
+        reply = httpx.get(f"{url}/healthz", headers={"X-Request-Id": "mine"})
+        assert reply.headers["X-Request-Id"] == "mine"
+
+        large = {"json": {"input": [[[1]]], "filter": [[[1]]], "paddings": 75 * 10**6}}
+        binary = {"Accept": "application/octet-stream"}
+        with httpx.stream("POST", f"{url}/v1/conv", **large, headers=binary, timeout=60) as reply:
+            wait_until(
+                lambda: not sum(e.metric("opserve_reserved_bytes") for e in (first, second)), 60
+            )
+            assert sum(map(len, reply.iter_bytes())) > 12 * 10**8
+
+        for each in (first, second):
+            psutil.Process(each.process.pid).rlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
+        assert httpx.post(f"{url}/v1/tfrecord/inspect", content=bytes(2 * 10**6)).status_code == 503
+        assert answers(f"{url}/healthz")

@@ -226,3 +226,39 @@ def test_the_resnet_example_matches_pytorch(server, client, rng, tmp_path):
         [sys.executable, ROOT / "examples/resnet18.py", path, server.url], text=True
     )
     assert int(printed.split()[2]) == expected.argmax()
+
+
+def test_everything_that_tensorflows_specs_accept():
+    records = kernels.encode_examples([{"features": {"n": [1, 2], "f": [0.5, 1.5]}}] * 2)
+    specs = {
+        b"n": tf.io.FixedLenFeature(2, tf.int64),
+        "f": tf.io.FixedLenFeature(tf.TensorShape([2]), float),
+        "no": tf.io.FixedLenFeature(tf.constant([2]), tf.int64, [[False, True]]),
+        "none": tf.io.FixedLenFeature([], "float", tf.constant(3.0)),
+        "steps": tf.io.FixedLenSequenceFeature([], tf.int64, 1),
+        "sparse": tf.io.SparseFeature("n", "f", tf.float32, -1),
+    }
+    for given in (tf.constant(records), list(tf.data.Dataset.from_tensor_slices(records))):
+        for key, spec in specs.items():
+            expected = tf.io.parse_example(records, {key: spec})[key]
+            assert_parsed_alike(kernels.parse_examples(given, {key: spec}).features[key], expected)
+
+
+def test_raw_deflate_and_snappy_as_tensorflow_writes_them(rng, tmp_path):
+    records = [rng.bytes(size) for size in rng.integers(9000, size=300)]
+    options = tf.io.TFRecordOptions("ZLIB", window_bits=-15)
+    with tf.io.TFRecordWriter(str(tmp_path / "deflate"), options) as writer:
+        for record in records:
+            writer.write(record)
+    writer = tf.data.experimental.TFRecordWriter(str(tmp_path / "snappy"), "SNAPPY")
+    writer.write(tf.data.Dataset.from_tensor_slices(records))
+    for name in ("deflate", "snappy"):
+        assert list(kernels.read_tfrecord(tmp_path / name)) == records
+        assert kernels.inspect_tfrecord(tmp_path / name).compression == name
+
+
+def test_pytorchs_parameters(api):
+    layer, x = torch.nn.Conv1d(2, 3, 2, stride=2), torch.ones(1, 2, 6)
+    options = {"data_format": "NCW", "filter_format": "OIW", "strides": torch.tensor(2)}
+    found = api.conv(x, layer.weight, bias=layer.bias, **options)
+    np.testing.assert_allclose(found, layer(x).detach(), atol=1e-6)

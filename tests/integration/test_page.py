@@ -1,4 +1,4 @@
-"""The web page and /docs, in Chromium."""
+"""The web page and /docs, in Chromium and Firefox."""
 
 import json
 import shutil
@@ -14,16 +14,29 @@ from tests.servers import Server
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-@pytest.fixture(scope="module")
-def browser():
+# Playwright drives a stock Firefox through WebDriver BiDi, which cannot emulate media features.
+NO_EMULATION = dict.fromkeys(
+    ["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null"
+)
+
+
+@pytest.fixture(scope="module", params=["chromium", "firefox"])
+def browser(request):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        if request.param == "chromium":
+            yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        else:
+            program = shutil.which("firefox-esr") or shutil.which("firefox")
+            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program)
 
 
 @pytest.fixture
 def page(browser):
     """Fails on a script error, a policy violation, or a request to another host."""
-    page, problems = browser.new_page(permissions=["clipboard-read", "clipboard-write"]), []
+    page, problems = browser.new_page(**NO_EMULATION), []
+    page.add_init_script(
+        "navigator.clipboard.writeText = async (text) => { window.copied = text; }"
+    )
     page.on("pageerror", problems.append)
     page.on(
         "console", lambda message: "Content Security" in message.text and problems.append(message)
@@ -70,8 +83,7 @@ def test_copied_code_runs(server, page):
     def copied(name):
         button(page, name).click()
         page.locator("#code .bar > button").click()
-        page.wait_for_timeout(200)
-        return page.evaluate("navigator.clipboard.readText()")
+        return page.evaluate("window.copied")
 
     page.goto(server.url)
     exec(copied("Client"), defined := {})
@@ -111,10 +123,14 @@ def test_a_damaged_file_with_markup_in_it(server, page, tmp_path):
 def test_it_asks_for_the_key(page):
     with Server(api_key="right") as server:
         page.goto(server.url)
+        expect(page.get_by_label("API key")).to_be_visible()
+        expect(page.get_by_text("That key was not accepted.")).to_have_count(0)
         for key, shown in [("wrong", "That key was not accepted."), ("right", "1 × 4 × 4 × 16")]:
             page.get_by_label("API key").fill(key)
             page.keyboard.press("Enter")
             expect(page.get_by_text(shown)).to_be_visible()
+        page.reload()
+        expect(page.get_by_text(shown)).to_be_visible()
 
 
 @pytest.mark.parametrize("operation", ["conv", "pipeline", "inspect_tfrecord", "v2_infer"])

@@ -1,6 +1,9 @@
+import json
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
 
 from tests.servers import ROOT
 
@@ -8,6 +11,25 @@ from tests.servers import ROOT
 def test_tritonclient_and_kserve(server):
     script = Path(__file__).with_name("protocol_clients.py")
     subprocess.run([ROOT / ".venv-protocol/bin/python", script, server.url], check=True)
+
+
+@pytest.mark.parametrize(("program", "source"), [("java", "Post.java"), ("node", "post.mjs")])
+def test_other_languages_default_clients(server, tmp_path, program, source):
+    tensor = {"name": "input", "datatype": "FP32", "shape": [1], "data": [2.5]}
+    bodies = [
+        ("/v1/round", b'{"input": [7.0, 9.0]}'),
+        ("/v1/round", b'{"input": [0.5, 1.5]}'),
+        ("/v1/round", json.dumps({"input": [1.5] * 300_000}).encode()),
+        ("/v2/models/round/infer", json.dumps({"inputs": [tensor]}).encode()),
+        ("/v1/tfrecord/inspect", (ROOT / "app/opserve_app/static/sample.tfrecord").read_bytes()),
+    ]
+    command = [program, Path(__file__).with_name(source)]
+    for index, (path, body) in enumerate(bodies):
+        (tmp_path / str(index)).write_bytes(body)
+        command += [server.url + path, tmp_path / str(index)]
+    *rounded, inferred, report = map(json.loads, subprocess.check_output(command).splitlines())
+    assert [each["output"]["data"] for each in rounded] == [[7, 9], [0, 2], [2] * 300_000]
+    assert (inferred["outputs"][0]["data"], report["records"]) == ([2], 120)
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_its_schema(server, tmp_path):

@@ -28,6 +28,7 @@ def test_a_resnet_first_layer(api, rng):
         {"paddings": [[1, 2], [0, 3]]},
         {"paddings": [[0, 0], [1, 2], [0, 3], [0, 0]]},
         {"paddings": np.array([[1, 2], [0, 3]]), "strides": (1, 2, 1, 1)},
+        {"paddings": [np.array([1, 2]), range(0, 6, 3)], "strides": [2.0, np.float32(1)]},
         {"padding": "EXPLICIT", "explicit_paddings": [0, 0, 1, 2, 0, 3, 0, 0]},
     ],
 )

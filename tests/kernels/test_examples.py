@@ -253,3 +253,98 @@ def test_keys_must_be_utf8_even_when_unread_or_replaced():
 def test_many_keys_that_differ_only_in_the_middle():
     row = {f"a_long_prefix_{number:05}_and_a_suffix": {"int64": [number]} for number in range(3000)}
     assert kernels.decode_examples(examples(row, row)) == [{"features": row}] * 2
+
+
+def encoded(api, *values):
+    rows = api.decode_examples(api.encode_examples([{"features": {"u": v}} for v in values]))
+    return [row["features"].get("u") for row in rows]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [123456789, 123456790, np.nan],
+        [123456789, 0.5],
+        [123456789.0, np.nan],
+        list(np.array([123456789, np.nan])),
+        [[123456789, 1.5]],
+        [123456789, np.float32(1)],
+        [123456789, {"float32": [1]}],
+    ],
+)
+def test_an_integer_that_an_inferred_float32_cannot_hold_is_refused(api, values):
+    with pytest.raises(opserve.InvalidArgument, match=r"\[0\].features.u: 123456789 would become"):
+        encoded(api, *values)
+
+
+def test_what_may_still_round_and_what_none_means(api):
+    assert encoded(api, {"float32": [123456789]}, 123456789.0) == [{"float32": [123456792]}] * 2
+    assert encoded(api, 2**30, 0.5) == [{"float32": [2**30]}, {"float32": [0.5]}]
+    assert encoded(api, 123456789, None) == [{"int64": [123456789]}, None]
+
+
+@pytest.mark.parametrize(
+    ("values", "odd"),
+    [(["a", "b", 1], 2), ([1, "b", "c"], 0), ([1, 2, "c"], 2), (["a", 0.5], 1), ([1, True], 1)],
+)
+def test_a_mixed_column_blames_the_odd_value(values, odd):
+    with pytest.raises(opserve.InvalidArgument) as refusal:
+        encoded(kernels, *values)
+    assert refusal.value.field == f"examples[{odd}].features.u"
+
+
+@pytest.mark.parametrize("dtype", [">i2", ">f4", ">i8", "<i2"])
+def test_raw_numbers_in_either_byte_order(api, dtype):
+    raw, order = np.array([1, 258, -3], dtype).tobytes(), {">": "big", "<": "little"}[dtype[0]]
+    specs = {
+        "a": FixedLenFeature([3], np.dtype(dtype), 7, decode="raw"),
+        "b": {"shape": [3], "dtype": np.dtype(dtype), "decode": "base64", "default": 7},
+        "c": FixedLenFeature([3], np.dtype(dtype).name, 7, decode="raw", byte_order=order),
+    }
+    records = examples({"a": raw, "b": base64.b64encode(raw), "c": raw}, {})
+    for found in api.parse_examples(records, specs).features.values():
+        assert_same(found, np.array([[1, 258, -3], [7] * 3], dtype[1:]))
+
+
+def test_a_string_tensors_content(api):
+    def parse(content):
+        proto = b"\x08\x07" + field(2, field(2, b"\x08\x02")) + field(4, content)
+        spec = {"t": FixedLenFeature([2], "bytes", decode="tensor")}
+        return api.parse_examples(examples({"t": proto}), spec).features["t"].tolist()
+
+    assert parse(b"\x02\x01abc") == [[b"ab", b"c"]]
+    assert parse(b"\x00\xc8\x01" + b"\xff" * 200) == [[b"", b"\xff" * 200]]
+    for content in (b"\x02\x02abc", b"\x01\x01abc", b"\x00", b"\xff" * 9 + b"\x01\x02a"):
+        with pytest.raises(opserve.DataLoss, match="exactly 2 strings"):
+            parse(content)
+
+
+def test_specs_spelt_as_tensorflow_allows(api):
+    records = examples({"n": [1, 2], "f": [0.5, 1.5], "raw": b"\0\1\2\xff"})
+    specs = {
+        b"n": FixedLenFeature(2, "int64"),
+        "f": FixedLenSequenceFeature([], float, allow_missing=1),
+        "absent": FixedLenFeature([], "int64", False),
+        "raw": FixedLenFeature([4], bool, decode="raw"),
+        "s": opserve.SparseFeature(b"n", b"f", "float", -1),
+    }
+    found = api.parse_examples(records, specs).features
+    assert list(found) == list(specs)
+    assert plain(found[b"n"]) == [[1, 2]] and plain(found["f"]) == [[[0.5, 1.5]], [2]]
+    assert_same(found["absent"], np.int64([0]))
+    assert found["raw"].tobytes() == b"\0\1\1\1"
+    assert plain(found["s"]) == [[[0, 1], [0, 2]], [0.5, 1.5], [1, -1]]
+
+
+@pytest.mark.parametrize("value", [b"\0\xc3\xa9" * 1_500_001, b"a" * 4_000_000 + b"\xff"], ids=len)
+def test_long_values_are_printed_in_pieces(server, value):
+    row = {"features": {"a": [b"x", value, b"y"], "n": 1}, "feature_lists": {"t": [value, {}]}}
+    records = [base64.b64encode(r).decode() for r in kernels.encode_examples([row, {}])]
+    decoded = server.http.post("/v1/examples/decode", json={"records": records}).json()
+    assert kernels.decode_examples(kernels.encode_examples(decoded["examples"])) == (
+        kernels.decode_examples(records)
+    )
+    spec = {"a": {"dtype": "bytes", "shape": [3, 1], "default": ""}}
+    reply = server.http.post("/v1/examples/parse", json={"records": records, "features": spec})
+    found = kernels.reshape(reply.json()["features"]["a"], [-1])
+    assert found.tolist() == [b"x", value, b"y", b"", b"", b""]

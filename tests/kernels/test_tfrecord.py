@@ -1,8 +1,12 @@
 import base64
+import bz2
 import gzip
+import io
 import json
 import multiprocessing
 import struct
+import subprocess
+import sys
 import zlib
 
 import crc32c
@@ -38,6 +42,18 @@ def framed(records):
     return b"".join(checked(struct.pack("<Q", len(record))) + checked(record) for record in records)
 
 
+def snappy(data, block=40):
+    parts = (
+        pa.compress(data[at : at + block], "snappy", True) for at in range(0, len(data), block)
+    )
+    return b"".join(struct.pack(">I", len(part)) + part for part in parts)
+
+
+def never_closed(data):
+    deflater = zlib.compressobj(wbits=31)
+    return deflater.compress(data) + deflater.flush(zlib.Z_PARTIAL_FLUSH)
+
+
 PLAIN = framed(RECORDS)
 LAST = len(framed(RECORDS[:2]))
 
@@ -67,8 +83,10 @@ def numbered(first, stop):
         (gzip.compress(PLAIN), "gzip"),
         (gzip.compress(PLAIN[:20]) + gzip.compress(PLAIN[20:]) + bytes(512), "gzip"),
         (zlib.compress(PLAIN), "zlib"),
+        (zlib.compress(PLAIN, wbits=-15), "deflate"),
+        (snappy(PLAIN), "snappy"),
     ],
-    ids=["plain", "gzip", "members", "zlib"],
+    ids=["plain", "gzip", "members", "zlib", "deflate", "snappy"],
 )
 def test_compression_is_told_from_content(api, save, small_blocks, data, compression):
     path = save(data, "misleading.zip")
@@ -102,8 +120,13 @@ def test_any_payload_is_counted_and_read(api, save, records, kind):
         (gzip.compress(PLAIN)[:-8], 3, "gzip stream is cut short"),
         (gzip.compress(PLAIN)[:-8] + bytes(8), 3, "gzip stream is damaged"),
         (b"name,age\nx,1\ny,2\n", 0, "not a TFRecord file"),
+        (b"x y z\n1 2 3\n4 5 6\n", 0, "not a TFRecord file"),
+        (b"80,1\n", 0, "not a TFRecord file"),
+        (bz2.compress(PLAIN), 0, "a bzip2 file"),
+        (never_closed(PLAIN), 3, "flushed it but never closed it"),
+        (snappy(PLAIN) + b"\0\0\0\2\xff\xff", 3, "snappy stream is damaged"),
     ],
-    ids=["header", "cut", "payload", "length", "gzip-cut", "gzip-trailer", "csv"],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_damage_and_salvage(api, save, tmp_path, data, kept, says):
     path = save(data)
@@ -228,3 +251,78 @@ def test_an_error_in_a_batch_names_the_file_and_its_record(save):
         ids_of_shard(paths, (0, 1))
     with pytest.raises(FileNotFoundError):
         kernels.read_tfrecord("nothing-*.tfrecord")
+
+
+def read_table(path):
+    return pq.read_table(path).to_pydict()
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "arrow", "jsonl"])
+def test_other_protos_are_refused(api, save, tmp_path, suffix):
+    events = save(framed([b"\x09" + struct.pack("<d", 1.5) + b"\x10\x07"] * 7))
+    with pytest.raises(kernels.DataLoss, match="record 0 is another kind of protobuf"):
+        api.convert_tfrecord(events, tmp_path / f"o.{suffix}")
+    with pytest.raises(kernels.InvalidArgument, match="2 records have no features"):
+        api.convert_tfrecord(save(framed([b"", b""])), tmp_path / "o.parquet")
+    assert list(tmp_path.iterdir()) == [events]
+
+
+@pytest.mark.parametrize("part", [{"limit": 1}, {"offset": 1, "limit": 1}])
+def test_a_choice_of_keys_in_a_part_of_a_file(api, save, tmp_path, small_blocks, part):
+    for name in ("o.jsonl", "o.parquet"):
+        with pytest.raises(kernels.InvalidArgument, match=r"no record has the key 'tgas'.*'tags'"):
+            api.convert_tfrecord(save(PLAIN), tmp_path / name, features=["id", "tgas"], **part)
+    assert api.convert_tfrecord(save(PLAIN), tmp_path / name, features=["a,b/c"], **part).records
+    assert read_table(tmp_path / name) == {"a,b/c": [None]}
+
+
+def test_an_open_file_can_be_read_again_and_by_two_readers(save, small_blocks):
+    with save(b"head" + PLAIN).open("rb") as file:
+        file.read(4)
+        spec = kernels.inspect_tfrecord(file).spec
+        assert len(next(kernels.read_batches(file, spec)).features["id"]) == 3
+        pairs = zip(kernels.read_tfrecord(file), kernels.read_tfrecord(file), strict=True)
+        assert list(pairs) == [(record, record) for record in RECORDS]
+    with save(b"text").open() as file, pytest.raises(kernels.InvalidArgument, match='"rb"'):
+        kernels.inspect_tfrecord(file)
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, snappy])
+def test_a_stream_with_nothing_but_short_reads(compress):
+    class Trickle:
+        def read(self, size):
+            return source.read(min(size, 3))
+
+    source, stream = io.BytesIO(compress(PLAIN)), Trickle()
+    assert list(kernels.read_tfrecord(stream)) == RECORDS
+    with pytest.raises(kernels.InvalidArgument, match="was read before"):
+        kernels.inspect_tfrecord(stream)
+
+
+def test_an_output_is_compressed_as_named_and_keeps_its_mode(api, save, tmp_path, small_blocks):
+    source, output = save(PLAIN), save(b"old", "y.jsonl.gz")
+    output.chmod(0o600)
+    for options in ({"format": "jsonl"}, {}):
+        api.convert_tfrecord(source, output, **options)
+        assert len(gzip.decompress(output.read_bytes()).splitlines()) == 3
+    assert output.stat().st_mode & 0o777 == 0o600
+    api.convert_tfrecord(source, output := tmp_path / "y.arrow.zlib")
+    assert pa.ipc.open_stream(zlib.decompress(output.read_bytes())).read_all().num_rows == 3
+    with pytest.raises(kernels.InvalidArgument, match="zst cannot be written"):
+        api.convert_tfrecord(source, tmp_path / "y.jsonl.zst", format="jsonl")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "import sys, opserve_kernels as k; k.write_tfrecord('o',k.read_tfrecord(sys.stdin.buffer))",
+        # As on a system that has no nameless files.
+        "import os, opserve_app.cli as cli; del os.O_TMPFILE; cli.main()",
+    ],
+)
+def test_a_terminated_writer_leaves_nothing(tmp_path, program):
+    command = [sys.executable, "-c", program, "convert", "/dev/stdin", "-o", "o.records"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=tmp_path) as writer:
+        writer.stdin.write(framed([bytes(10**6)] * 5))
+        writer.terminate()
+    assert writer.returncode and not list(tmp_path.iterdir())

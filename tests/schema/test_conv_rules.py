@@ -25,7 +25,7 @@ REFUSALS = [
     ({"paddings": [[1, 1], [0, -1]]}, "paddings", "nonnegative"),
     ({"paddings": [[1, 1, 1], [0, 0]]}, "paddings[0]", "before, after"),
     ({"strides": 0}, "strides", "at least 1"),
-    ({"strides": [1, 2.0]}, "strides[1]", "must be an integer"),
+    ({"strides": [1, 2.5]}, "strides[1]", "must be an integer"),
     ({"strides": True}, "strides", "must be an integer"),
     ({"strides": [2, 1, 1, 1]}, "strides", "batch or depth"),
     ({"dilations": [1, 1, 1]}, "dilations", "list of 3"),

@@ -60,7 +60,7 @@ def test_every_float16_and_the_hardest_float32():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_floats_print_short(dtype):
-    (text,) = wire.Writer(wire.Style()).body(np.array([0.1, -0.0, np.nan, -np.inf], dtype)).chunks
+    (text,) = wire.Writer(wire.Style()).body(np.array([0.1, -0.0, np.nan, -np.inf], dtype)).pieces()
     assert text.endswith(b'"data":[0.1,-0.0,"NaN","-Infinity"]}')
 
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from tests.servers import ROOT
@@ -127,3 +128,25 @@ def test_v2_renames_lists_and_reads_json_strings(server):
 )
 def test_v2_refusals(server, op, inputs, fields, says):
     assert says in infer(server, op, inputs, **fields).json()["error"]
+
+
+def test_v2_compresses_only_where_it_pays(server, rng):
+    def reply_to(values):
+        headers = {"Accept-Encoding": "gzip", "Inference-Header-Content-Length": "0"}
+        reply = server.http.post(
+            "/v2/models/round/infer", content=values.tobytes(), headers=headers
+        )
+        assert reply.content.endswith(np.rint(values).tobytes())
+        return reply.headers.get("Content-Encoding")
+
+    assert reply_to(rng.standard_normal(10**5, np.float32) * 9) is None
+    assert reply_to(np.zeros(10**5, np.float32)) == "gzip"
+
+
+def test_v2_tells_needed_inputs_from_optional_ones(server):
+    found = server.http.get("/v2/models/conv").json()
+    assert [each["name"] for each in found["inputs"]] == ["input", "filter"]
+    config = server.http.get("/v2/models/conv/config").json()["input"]
+    assert [each["name"] for each in config if each.get("optional")] == ["bias", "residual"]
+    raw = {"content": b"1234", "headers": {"Inference-Header-Content-Length": "0"}}
+    assert "needs ['input', 'filter']" in server.http.post("/v2/models/conv/infer", **raw).text

@@ -6,6 +6,7 @@ import resource
 import signal
 import ssl
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -19,7 +20,7 @@ import opserve
 from opserve_app import settings
 from opserve_kernels.jit import cache_folder
 from opserve_kernels.tfrecord.frames import frame
-from tests.servers import Server, wait_until
+from tests.servers import Server, free_port, wait_until
 
 KEY = {"Authorization": "Bearer s3cret"}
 # Many seconds of work: 4.5e11 multiply-adds, on a kernel that loads an input for each vector.
@@ -166,6 +167,16 @@ def test_no_request_compiles_anything(server, client):
     assert compiled() == before
 
 
+def is_healthy(server, **env):
+    env |= {"OPSERVE_PORT": str(server.port), "HTTP_PROXY": f"http://127.0.0.1:{free_port()}"}
+    command = [sys.executable, "-m", "opserve_app.healthcheck"]
+    return subprocess.run(command, env=env).returncode == 0
+
+
+def test_the_health_check_ignores_a_proxy(server):
+    assert is_healthy(server)
+
+
 def test_sigterm_fails_readiness_first_and_finishes_requests_over_tls(tmp_path):
     cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
     make = (
@@ -183,10 +194,12 @@ def test_sigterm_fails_readiness_first_and_finishes_requests_over_tls(tmp_path):
         yield b"2.5}"
 
     with Server(tls_cert=cert, tls_key=key, verify=trust, drain_seconds=2) as server:
+        assert is_healthy(server, OPSERVE_TLS_CERT=str(cert))
         reply = httpx.post(f"{server.url}/v1/round", content=slow_body(), verify=trust)
         assert reply.json()["output"]["data"] == 2
         server.http.close()  # TLS waits for an idle peer to answer its goodbye
         assert server.process.wait(20) == 0
+        assert not is_healthy(server)
 
 
 def test_defaults_follow_the_memory_quota(tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ from opserve_schema.budget import Limits
 
 _LIMITS = {
     *Limits.model_fields,
-    "cache_bytes", "max_inflight_bytes", "max_queue", "deadline_seconds", "idle_seconds",
+    "cache_bytes", "max_inflight_bytes", "max_disk_bytes", "max_queue", "deadline_seconds",
+    "idle_seconds",
 }  # fmt: skip
 
 

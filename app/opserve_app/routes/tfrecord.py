@@ -1,6 +1,7 @@
 """Routes whose body is a TFRecord file. Results are complete before their reply starts."""
 
 import json
+import os
 from typing import IO
 
 from pydantic import NonNegativeInt
@@ -70,10 +71,11 @@ async def convert(request: Request) -> Response:
 
     def work() -> tuple[IO[bytes], Conversion]:
         with disk_errors():
-            output = temporary_file(job)
+            output, uploaded = temporary_file(job), os.fstat(upload.fileno()).st_size
 
             def check_size(_: int = 0) -> None:
                 budget.check("max_decompressed_bytes", output.tell(), "bytes of output")
+                job.hold_disk(uploaded + output.tell())
 
             converter = Converter(upload, options, query.int64 == "string", progress=check_size)
             conversion = converter.write(output)

@@ -1,6 +1,7 @@
 """The Open Inference Protocol (KServe v2) over HTTP. Each op of a pipeline is a model."""
 
 import functools
+import inspect
 import zlib
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +10,19 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app import inference
+from opserve_app.long_lists import parse_with_tensors
 from opserve_app.openapi import Route
 from opserve_app.replies import Streamed, job_of, json_reply, work_on
 from opserve_app.routes import health
 from opserve_app.sources import RequestSources
-from opserve_kernels.tfrecord.stream import WINDOW_BITS
 from opserve_schema import __version__, budget, wire
 from opserve_schema.errors import NotFound, brief, not_one_of
 from opserve_schema.op import Op
 from opserve_schema.pipeline import STEP_OPS
+from opserve_schema.tfrecord import WINDOW_BITS
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+_SAMPLE_BYTES, _LEAST_RATIO = 4096, 16
 _PLATFORM = "opserve"
 _ENCODINGS = {"gzip": WINDOW_BITS["gzip"], "deflate": WINDOW_BITS["zlib"]}
 
@@ -47,6 +50,8 @@ class ModelMetadata:
     platform: str
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
+    optional_inputs: list[TensorMetadata]
+    """Apart, since the protocol has no mark for them."""
 
 
 @dataclass
@@ -71,9 +76,12 @@ def _metadata(model: type[Op[Any]]) -> ModelMetadata:
         first = f"{name}_0" if name in ("inputs", "outputs") else name
         return TensorMetadata(first, "BYTES" if name == "records" else "FP32", [-1])
 
-    inputs = list(map(describe, (*model.tensors, *model.other_tensors)))
+    names, fields = (*model.tensors, *model.other_tensors), inspect.signature(model).parameters
+    needed = [name for name in names if fields[name].default is inspect.Parameter.empty]
+    inputs = list(map(describe, needed))
+    optional = [describe(name) for name in names if name not in needed]
     outputs = [describe(model.reply_key)] if model.reply_key else []
-    return ModelMetadata(model.name, ["1"], _PLATFORM, inputs, outputs)
+    return ModelMetadata(model.name, ["1"], _PLATFORM, inputs, outputs, optional)
 
 
 async def server_metadata(request: Request) -> Response:
@@ -113,23 +121,37 @@ async def config(request: Request) -> Response:
             for tensor in tensors
         ]
 
-    tensors = {"input": listed(found.inputs), "output": listed(found.outputs)}
+    optional = [entry | {"optional": True} for entry in listed(found.optional_inputs)]
+    tensors = {"input": listed(found.inputs) + optional, "output": listed(found.outputs)}
     return json_reply({"name": found.name, "platform": _PLATFORM, "max_batch_size": 0} | tensors)
 
 
 async def infer(request: Request) -> Response:
     """Runs an op. Triton's binary extension works, and so do gzip and deflate."""
     model, accepted = _model(request), request.headers.get("accept-encoding", "")
-    # General HTTP libraries offer several encodings unasked, and tensors rarely repay the time.
-    encoding = accepted if accepted in _ENCODINGS else None
+    is_raw = request.headers.get(JSON_LENGTH) == "0"
 
-    def work(document: Any, sources: RequestSources) -> wire.Body:
+    def work(document: Any, sources: RequestSources) -> tuple[wire.Body, dict[str, str]]:
+        if is_raw:
+            inputs = {each.name: (each.datatype, each.shape) for each in _metadata(model).inputs}
+            document = inference.raw_request(inputs, sources)
         body = inference.infer(model, document, sources, job_of(request).id)
-        return _compressed(body, encoding) if encoding else body
+        if accepted in _ENCODINGS and _repays_compression(body):
+            return _compressed(body, accepted), {"Content-Encoding": accepted}
+        return body, {}
 
-    body = await work_on(request, work, JSON_LENGTH)
-    encoded = {"Content-Encoding": encoding} if encoding else {}
+    parse = (lambda nothing: None) if is_raw else parse_with_tensors
+    body, encoded = await work_on(request, work, JSON_LENGTH, parse)
     return Streamed(body.pieces(), body.headers(JSON_LENGTH) | encoded)
+
+
+def _repays_compression(body: wire.Body) -> bool:
+    """Go offers gzip unasked. Deflating is slower than a network, unless little comes out."""
+    largest = memoryview(max(body.chunks, key=len))
+    starts = range(0, len(largest), max(len(largest) // 4, _SAMPLE_BYTES))
+    samples = [largest[at : at + _SAMPLE_BYTES] for at in starts]
+    deflated = sum(len(zlib.compress(sample, 1)) for sample in samples)
+    return _LEAST_RATIO * deflated <= sum(map(len, samples))
 
 
 def _compressed(body: wire.Body, encoding: str) -> wire.Body:

@@ -3,15 +3,16 @@
 import { $ } from "./dom.js";
 
 let asking = null;
+const storedKey = () => sessionStorage.getItem("opserve-api-key");
 
 function askForKey() {
   const dialog = $("#key-dialog");
   asking ??= new Promise((resolve) => {
-    dialog.querySelector("p").textContent = sessionStorage.key ? "That key was not accepted." : "";
+    dialog.querySelector("p").textContent = storedKey() ? "That key was not accepted." : "";
     dialog.returnValue = "";
     dialog.onclose = () => {
       asking = null;
-      if (dialog.returnValue) sessionStorage.key = dialog.querySelector("input").value.trim();
+      if (dialog.returnValue) sessionStorage.setItem("opserve-api-key", dialog.querySelector("input").value.trim());
       resolve(Boolean(dialog.returnValue));
     };
     dialog.showModal();
@@ -25,7 +26,7 @@ function send(path, body, onProgress) {
     const request = new XMLHttpRequest();
     request.open("POST", path);
     request.responseType = "blob";
-    if (sessionStorage.key) request.setRequestHeader("Authorization", `Bearer ${sessionStorage.key}`);
+    if (storedKey()) request.setRequestHeader("Authorization", `Bearer ${storedKey()}`);
     request.upload.onprogress = (event) => onProgress?.(event.loaded / event.total);
     request.onload = () => resolve(request);
     request.onerror = () => reject(new Error("The server did not answer."));

@@ -33,12 +33,14 @@ spec:
             - { name: http, containerPort: 8000 }
           env:
             - { name: OPSERVE_DRAIN_SECONDS, value: "10" }
+            # The kubelet cannot see the nameless files of uploads, so sizeLimit does not hold them.
+            - { name: OPSERVE_MAX_DISK_BYTES, value: "32000000000" }
             - { name: NUMBA_CACHE_DIR, value: /tmp/kernels }
             - name: OPSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: opserve, key: api-key, optional: true }
           resources:
-            requests: { cpu: "2", memory: 4Gi }
+            requests: { cpu: "2", memory: 4Gi, ephemeral-storage: 32Gi }
             limits: { cpu: "2", memory: 4Gi }
           startupProbe:
             httpGet: { path: /readyz, port: http }

@@ -6,9 +6,10 @@ import numpy as np
 
 from opserve_kernels.examples import protobuf
 from opserve_kernels.examples.source import Source
+from opserve_kernels.spans import Spans
 from opserve_schema import budget
 from opserve_schema.arrays import fill_unknown
-from opserve_schema.dtypes import BYTES, NAMES, Array, DType, Shape, from_base64, from_raw
+from opserve_schema.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape, from_base64, from_raw
 from opserve_schema.errors import DataLoss, InvalidArgument
 from opserve_schema.features import FixedLenFeature
 from opserve_schema.values import check_rank
@@ -37,7 +38,7 @@ def decode_embedded(source: Source, spec: FixedLenFeature) -> Array:
             picture = "; PNG and JPEG are not decoded" if value.startswith(_SIGNATURES) else ""
             raise type(error)(f"{source.place(row)}: {error.reason}{picture}") from None
         shape = array.shape
-        budget.spend_on(shape, spec.dtype.itemsize)
+        budget.spend_on(shape, 2 * spec.dtype.itemsize)  # this record's, and its part of the stack
         budget.spend(memory=2 * budget.OBJECT_BYTES)
     if arrays:
         return np.stack(arrays)
@@ -66,7 +67,10 @@ def _decode(value: bytes, spec: FixedLenFeature, shape: Shape) -> Array:
             f"expected {NAMES[spec.dtype]} of shape {list(shape)}{agreed}, found {len(raw)} bytes"
         )
     budget.spend_on(filled, 0)
-    return from_raw(raw, spec.dtype, filled)
+    if spec.dtype.kind == "b":
+        return np.asarray(from_raw(raw, BY_NAME["uint8"], filled) != 0)
+    numbers = from_raw(raw, spec.dtype, filled)
+    return numbers.byteswap() if spec.byte_order == "big" else numbers
 
 
 def _parse_tensor(message: memoryview, dtype: DType) -> Array:
@@ -85,7 +89,9 @@ def _parse_tensor(message: memoryview, dtype: DType) -> Array:
         raise DataLoss(f"the tensor has the impossible shape {list(shape)}")
     budget.spend_on(shape, dtype.itemsize)
     content = payloads.get(_CONTENT, [memoryview(b"")])[-1]
-    if content and dtype != BYTES:
+    if content and dtype == BYTES:
+        return _split_strings(content, math.prod(shape)).reshape(shape)
+    if content:
         return from_raw(content, dtype, shape)
     listed = _listed_values(payloads.get(values_field, []), dtype)[: math.prod(shape)]
     # As in TensorFlow, the last value repeats, and no values mean zeros.
@@ -94,6 +100,19 @@ def _parse_tensor(message: memoryview, dtype: DType) -> Array:
     if len(listed):
         array[len(listed) :] = listed[-1:]
     return array.reshape(shape)
+
+
+def _split_strings(content: memoryview, count: int) -> Array:
+    """The content of a string tensor is every length as a varint, and then every string."""
+    data = np.frombuffer(content, np.uint8)
+    budget.spend_on(data.shape, 9)
+    ends = np.flatnonzero(data < 0x80)[:count] + 1
+    first = int(ends[-1]) if len(ends) else 0
+    sizes = protobuf.varints(content[:first])
+    in_range = ((sizes >= 0) & (sizes <= len(data))).all()
+    if len(sizes) != count or not in_range or first + sizes.sum() != len(data):
+        raise DataLoss(f"the tensor's content does not hold exactly {count} strings")
+    return Spans(data.ctypes.data + first + sizes.cumsum() - sizes, sizes, data).objects()
 
 
 def _listed_values(payloads: list[memoryview], dtype: DType) -> Array:

@@ -52,6 +52,7 @@ class Parser:
     """Parses any number of batches by one set of specs."""
 
     def __init__(self, op: ParseExamples) -> None:
+        self._op = op
         sections = enumerate((op.features, op.feature_lists))
         self._specs = {
             Key(name, bool(in_list)): spec
@@ -69,7 +70,7 @@ class Parser:
             features = parse_scalars(records.spans, self._table, self._specs)
         if features is not None:
             budget.spend(memory=sum(values.nbytes for values in features.values()))
-            return Batch(features, {})
+            return self._op.keyed_as_given(Batch(features, {}))
         columns = Columns(records, self._table)
         results: tuple[dict[str, Any], ...] = ({}, {})
         for key, spec in self._specs.items():
@@ -78,7 +79,7 @@ class Parser:
             except OpserveError as error:
                 error.field = join_path(SECTIONS[key.in_list], key.name)
                 raise
-        return Batch(*results)
+        return self._op.keyed_as_given(Batch(*results))
 
 
 def _keys_read(key: Key, spec: Feature) -> Iterator[str]:
@@ -184,7 +185,7 @@ def _sparse(columns: Columns, key: Key, spec: SparseFeature) -> Parsed:
             row = int(differs.argmax())
             raise axis.fault(row, f"{axis.counts[row]} indices for {source.counts[row]} values")
         indices.append(index := axis.values())
-        if (outside := (index < 0) | (index >= size)).any():
+        if (outside := (index < 0) | ((index >= size) & (size != -1))).any():
             at = outside.argmax()
             raise axis.fault(int(rows[at]), f"index {index[at]} is outside size {size}")
     budget.spend_on((len(rows), len(indices)), 16)

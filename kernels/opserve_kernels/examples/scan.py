@@ -20,6 +20,7 @@ from opserve_schema.features import KINDS
 KIND_NAMES = dict(enumerate(KINDS, start=BYTES))
 KIND_CODES = {name: code for code, name in KIND_NAMES.items()}
 _GAP = 79
+_EMPTY_EXAMPLES = {b"", b"\n\0", b"\x12\0", b"\n\0\x12\0"}
 _LARGEST_RECORD = 2**31 - 1  # protobuf's own limit
 
 
@@ -121,6 +122,13 @@ class Columns:
         for index in self._used:
             budget.spend(work=1000 * budget.ELEMENT_WORK)
             yield self[self.table.keys[index]]
+
+    def hold_only_unknown_fields(self) -> bool:
+        """Any message passes for an Example with unknown fields, which then has no features."""
+        spans = self.records.spans
+        if len(self._used):
+            return False
+        return spans.sizes.max(initial=0) > 4 or not _EMPTY_EXAMPLES.issuperset(spans.objects())
 
     def per_record(self, cells: Cells) -> Array:
         """The counts of `cells`, with 0 for each record that has none."""

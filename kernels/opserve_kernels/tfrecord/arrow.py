@@ -1,6 +1,8 @@
 """Scanned columns as Arrow record batches, built from their buffers."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import IO, Any
 
 import numpy as np
@@ -17,6 +19,8 @@ from opserve_schema.errors import InvalidArgument
 _TYPES = {NO_KIND: pa.null(), BYTES: pa.binary(), FLOAT32: pa.float32(), INT64: pa.int64()}
 _STRUCT = "feature_lists"
 _ROW_GROUP_BYTES = 1 << 25
+_PARQUET_COPIES = 3  # measured: encoded, as a page, and compressed
+_NUMBER_LISTS = (pa.list_(pa.float32()), pa.list_(pa.int64()))
 
 
 def write_table(
@@ -31,16 +35,31 @@ def write_table(
             "features",
         )
     schema = pa.schema(fields + ([(_STRUCT, pa.struct(lists))] if lists else []))
-    with (pq.ParquetWriter if parquet else pa.ipc.new_stream)(sink, schema) as writer:
+    with (_parquet_writer if parquet else pa.ipc.new_stream)(sink, schema) as writer:
         held, held_bytes = [], 0
         for columns in batches:
             held.append(batch := _record_batch(columns, kinds, schema))
             held_bytes += batch.get_total_buffer_size()
+            del batch
             if not parquet or held_bytes >= _ROW_GROUP_BYTES:
+                budget.spend(memory=parquet * _PARQUET_COPIES * held_bytes)
                 writer.write_table(pa.Table.from_batches(held))
                 held, held_bytes = [], 0
         if held:
             writer.write_table(pa.Table.from_batches(held))
+
+
+@contextmanager
+def _parquet_writer(sink: IO[bytes], schema: Any) -> Iterator[Any]:
+    # The least and greatest bytes value would be copied three times more.
+    numbers = [f"{field.name}.list.element" for field in schema if field.type in _NUMBER_LISTS]
+    sink.flush()
+    # A Python file would take a copy of each page, under the GIL.
+    with (
+        pa.OSFile(os.dup(sink.fileno()), "wb") if sink.seekable() else nullcontext(sink) as file,
+        pq.ParquetWriter(file, schema, write_statistics=numbers) as writer,
+    ):
+        yield writer
 
 
 def _record_batch(columns: Columns, kinds: dict[Key, int], schema: Any) -> Any:

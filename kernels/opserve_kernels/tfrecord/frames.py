@@ -53,6 +53,10 @@ def checksum(data: bytes) -> bytes:
     return struct.pack("<I", _checksum(np.frombuffer(data, np.uint8)))
 
 
+def starts_with_header(data: bytes) -> bool:
+    return checksum(data[:8]) == data[8:HEADER_BYTES]
+
+
 def frame(record: bytes) -> bytes:
     length = struct.pack("<Q", len(record))
     return b"".join([length, checksum(length), record, checksum(record)])

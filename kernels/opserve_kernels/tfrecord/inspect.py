@@ -13,8 +13,6 @@ from opserve_schema.examples import Spec
 from opserve_schema.features import SECTIONS
 from opserve_schema.tfrecord import FeatureStats, Report
 
-_EMPTY_EXAMPLES = {b"", b"\n\0", b"\x12\0", b"\n\0\x12\0"}
-
 
 class _KeySummary:
     def __init__(self, key: Key) -> None:
@@ -81,9 +79,8 @@ def inspect_tfrecord(
                 if column.key not in summaries:
                     summaries[column.key] = _KeySummary(column.key)
                 summaries[column.key].add(column)
-            if not summaries and not has_content:
-                has_content = not _EMPTY_EXAMPLES.issuperset(block.spans.objects())
-    if has_content and not summaries:  # any message passes for an Example with unknown fields
+            has_content = has_content or columns.hold_only_unknown_fields()
+    if has_content and not summaries:
         not_examples = not_examples or "no record has a feature"
     kept = [] if not_examples else [summaries[key] for key in sorted(summaries)]
     return _report(data_set, records, kept, not_examples)

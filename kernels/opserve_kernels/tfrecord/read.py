@@ -3,8 +3,9 @@
 import errno
 import glob
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
@@ -14,10 +15,26 @@ from opserve_kernels.tfrecord.stream import RecordStream
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.examples import Batch, ParseExamples
 from opserve_schema.tensor import read_integer, read_integers
-from opserve_schema.tfrecord import Compression, PathLike, warn_of_salvage
+from opserve_schema.tfrecord import FoundCompression, PathLike, warn_of_salvage
 
 Files: TypeAlias = PathLike | Iterable[PathLike] | IO[bytes]
 Progress: TypeAlias = Callable[[int], None]
+
+
+_SPENT: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Cursor:
+    """Keeps its own place in a file that other readers may move."""
+
+    def __init__(self, file: IO[bytes], position: int) -> None:
+        self._file, self._position = file, position
+
+    def read(self, size: int) -> bytes:
+        self._file.seek(self._position)
+        data = self._file.read(size)
+        self._position += len(data)
+        return data
 
 
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
@@ -43,9 +60,9 @@ class DataSet:
     def __init__(self, files: Files, salvage: bool, progress: Progress | None = None) -> None:
         given: Any = files
         self.files: list[Any] = [given] if hasattr(given, "read") else list(find_files(given))
-        self._salvage, self._progress = salvage, progress or (lambda size: None)
-        self._start = given.tell() if hasattr(given, "read") and given.seekable() else None
-        self.compressions: set[Compression] = set()
+        self._salvage, self.progress = salvage, progress or (lambda size: None)
+        self._start = given.tell() if getattr(given, "seekable", bool)() else None
+        self.compressions: set[FoundCompression] = set()
         self.damage: list[str] = []
         self.dropped_bytes = 0
 
@@ -53,15 +70,29 @@ class DataSet:
         self.damage, self.dropped_bytes = [], 0
         for source in self.files:
             is_path = isinstance(source, Path)
-            if self._start is not None:
-                source.seek(self._start)
-            with source.open("rb") if is_path else nullcontext(source) as file:
+            with source.open("rb") if is_path else self._borrowed(source) as file:
                 name = str(source) if is_path else ""
-                stream = RecordStream(file, name, self._salvage, self._progress)
+                stream = RecordStream(file, name, self._salvage, self.progress)
                 self.compressions.add(stream.compression)
                 yield from stream
             self.damage += [stream.damage] if stream.damage else []
             self.dropped_bytes += stream.dropped_bytes
+
+    @contextmanager
+    def _borrowed(self, file: Any) -> Iterator[Any]:
+        """Leaves the caller's file where it stood, so that it can be read again."""
+        if self._start is None:
+            if file in _SPENT:
+                raise InvalidArgument("was read before, and cannot go back to its start", "files")
+            with suppress(TypeError):  # it cannot be referred to weakly
+                _SPENT.add(file)
+            yield file
+            return
+        try:
+            yield _Cursor(file, self._start)
+        finally:
+            if not getattr(file, "closed", False):
+                file.seek(self._start)
 
     @property
     def rereadable(self) -> bool:

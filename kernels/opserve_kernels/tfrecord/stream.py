@@ -1,9 +1,7 @@
 """One file's bytes to blocks of checked records."""
 
-import zlib
+import io
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import chain
 from typing import IO
 
 import numpy as np
@@ -11,28 +9,20 @@ import numpy as np
 from opserve_kernels.examples.scan import Records
 from opserve_kernels.spans import Spans
 from opserve_kernels.tfrecord import frames
+from opserve_kernels.tfrecord.compression import (
+    HEAD_BYTES,
+    BrokenStream,
+    Unfinished,
+    compression_of,
+    inflated,
+    other_format,
+    unsnapped,
+)
 from opserve_kernels.tfrecord.frames import FRAME_BYTES, HEADER_BYTES
 from opserve_schema import budget
-from opserve_schema.errors import DataLoss
-from opserve_schema.tfrecord import Compression
+from opserve_schema.errors import DataLoss, InvalidArgument
 
 _BLOCK_BYTES = 1 << 21
-_COMPRESSED_BYTES = 1 << 14  # inflated at a time, to at most 17 MB
-WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS}
-
-
-class _BrokenStream(Exception):
-    pass
-
-
-def compression_of(head: bytes) -> Compression:
-    # A length may start with gzip's magic number, so a sound header comes first.
-    if len(head) < 2 or frames.checksum(head[:8]) == head[8:HEADER_BYTES]:
-        return "none"
-    if head.startswith(b"\x1f\x8b"):
-        return "gzip"
-    is_zlib = head[0] & 0x8F == zlib.DEFLATED and int.from_bytes(head[:2]) % 31 == 0
-    return "zlib" if is_zlib else "none"
 
 
 class RecordStream:
@@ -43,8 +33,13 @@ class RecordStream:
     ) -> None:
         self._file, self._salvage, self._on_read = file, salvage, on_read
         self._prefix = f"{name}: " if name else ""
-        self._head = self._read(HEADER_BYTES)
-        self.compression = compression_of(self._head)
+        self._unread = io.BytesIO()
+        self._unread = io.BytesIO(head := self._read(HEAD_BYTES))
+        self.compression = compression_of(head)
+        other = other_format(head)
+        self._doubt = (
+            f", so this is probably {f'a {other} file, and ' if other else ''}not a TFRecord file"
+        )
         self.damage: str | None = None
         self.dropped_bytes = 0
         """What was read past the last sound record, decompressed, plus the rest of the file."""
@@ -53,7 +48,8 @@ class RecordStream:
     def __iter__(self) -> Iterator[Records]:
         pending, needed, problem = bytearray(), _BLOCK_BYTES, None
         pieces = self._pieces()
-        ended = False
+        ended = unfinished = False
+        charged = 0
         while not ended and not problem:
             try:
                 while len(pending) < needed:
@@ -61,8 +57,11 @@ class RecordStream:
                     pending += next(pieces)
             except StopIteration:
                 ended = True
-            except _BrokenStream as broken:
-                problem = f"the {self.compression} stream {broken}"
+            except BrokenStream as broken:
+                problem, unfinished = (
+                    f"the {self.compression} stream {broken}",
+                    type(broken) is Unfinished,
+                )
             budget.check("max_decompressed_bytes", self._offset + len(pending), "bytes of records")
             block, pending, status = self._split(pending)
             if len(block):
@@ -76,7 +75,16 @@ class RecordStream:
                 if ended:
                     problem = f"the file ends {size + FRAME_BYTES - len(pending):,} bytes early"
             elif ended and pending:
-                problem = "the file ends inside the record's header"
+                problem = (
+                    f"the file ends inside the record's header{self._doubt * (not self._records)}"
+                )
+            elif unfinished and not pending:
+                problem = f"{problem} just after a whole record: its writer may have flushed it "
+                problem += "but never closed it"
+            # The reader's caller still holds the last block while the next one is read.
+            held = needed + int(block.spans.sizes.sum()) if needed > _BLOCK_BYTES else 0
+            budget.spend(memory=max(held - charged, 0))
+            charged = max(held, charged)
         if problem:
             self._give_up(problem, len(pending))
 
@@ -94,48 +102,36 @@ class RecordStream:
     def _checksum_problem(self, status: int) -> str:
         if status == frames.BAD_PAYLOAD:
             return "its payload fails the CRC check"
-        doubt = "" if self._records else ", so this is probably not a TFRecord file"
-        return f"its length fails the CRC check{doubt}"
+        return f"its length fails the CRC check{self._doubt * (not self._records)}"
 
     def _give_up(self, problem: str, unused: int) -> None:
-        inflated = "" if self.compression == "none" else " of the decompressed data"
+        within = "" if self.compression == "none" else " of the decompressed data"
         self.damage = (
-            f"{self._prefix}record {self._records}, at byte {self._offset}{inflated}: {problem}"
+            f"{self._prefix}record {self._records}, at byte {self._offset}{within}: {problem}"
         )
         if not self._salvage:
             remedy = (
                 f"; salvage would keep the {self._records:,} before it" if self._records else ""
             )
             raise DataLoss(self.damage + remedy)
-        self.dropped_bytes = unused + sum(map(len, self._rest(_BLOCK_BYTES)))
+        self.dropped_bytes = unused + sum(map(len, self._rest()))
 
     def _read(self, size: int) -> bytes:
-        data = self._file.read(size)
-        self._on_read(len(data))
-        return data
+        """`size` bytes unless the file ends, however few each of its reads gives."""
+        parts = [self._unread.read(size)]
+        while (size := size - len(parts[-1])) and (part := self._file.read(size)) != b"":
+            if not isinstance(part, bytes | bytearray | memoryview):
+                raise InvalidArgument('must give bytes; open it with "rb"', "files")
+            self._on_read(len(part))
+            parts.append(part)
+        return b"".join(filter(None, parts))
 
-    def _rest(self, size: int) -> Iterator[bytes]:
-        return iter(lambda: self._read(size), b"")
+    def _rest(self) -> Iterator[bytes]:
+        return iter(lambda: self._read(_BLOCK_BYTES), b"")
 
     def _pieces(self) -> Iterator[bytes]:
-        if self.compression == "none":
-            yield from chain([self._head], self._rest(_BLOCK_BYTES))
-            return
-        inflater = zlib.decompressobj(WINDOW_BITS[self.compression])
-        for piece in chain([self._head], self._rest(_COMPRESSED_BYTES)):
-            # Files that were joined have several members, and tapes pad them with zeros.
-            while piece := piece.lstrip(b"\0") if inflater.eof else piece:
-                if inflater.eof:
-                    inflater = zlib.decompressobj(WINDOW_BITS[self.compression])
-                before = inflater.copy()
-                try:
-                    yield inflater.decompress(piece)
-                except zlib.error as error:
-                    # zlib drops the output of a call that fails, so go up to the damage again.
-                    with suppress(zlib.error):
-                        for at in range(len(piece)):
-                            yield before.decompress(piece[at : at + 1])
-                    raise _BrokenStream(f"is damaged ({error})") from None
-                piece = inflater.unused_data
-        if not inflater.eof:
-            raise _BrokenStream("is cut short")
+        if self.compression == "snappy":
+            return unsnapped(self._read)
+        return (
+            self._rest() if self.compression == "none" else inflated(self._read, self.compression)
+        )
