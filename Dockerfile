@@ -10,6 +10,7 @@ COPY requirements/serve.txt requirements/
 RUN pip install --no-deps -r requirements/serve.txt
 COPY pyproject.toml README.md ./
 COPY schema schema
+COPY host host
 COPY kernels kernels
 COPY app app
 COPY clients clients

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 import opserve_kernels as kernels
 from benchmarks.timing import print_row, print_table, race
-from opserve_kernels import threads as pool
+from opserve_kernels.codegen import threads as pool
 
 Call = Callable[[], np.ndarray]
 PEERS = ("torch", "torch-last", "onnx")

@@ -13,7 +13,7 @@ import psutil
 import opserve
 import opserve_kernels as kernels
 from benchmarks.timing import print_table
-from opserve_kernels.tfrecord.frames import frame
+from opserve_kernels.records.tfrecord.frames import frame
 from tests.servers import Server
 
 CLIENTS = 16

@@ -13,11 +13,11 @@ os.environ["PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"] = "python"
 import numpy as np
 
 import opserve_kernels as kernels
-from opserve_kernels.examples.decode import to_rows
-from opserve_kernels.examples.keys import KeyTable
-from opserve_kernels.examples.scan import Columns, Records
-from opserve_kernels.spans import Spans
-from opserve_kernels.tfrecord.frames import frame
+from opserve_kernels.records.examples.decode import to_rows
+from opserve_kernels.records.examples.keys import KeyTable
+from opserve_kernels.records.examples.scan import Columns, Records
+from opserve_kernels.records.spans import Spans
+from opserve_kernels.records.tfrecord.frames import frame
 from tests import protos
 from tests.guards import guarded_empty
 

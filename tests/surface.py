@@ -8,7 +8,7 @@ import typer
 
 import opserve
 import opserve_kernels
-from opserve_app import cli
+from opserve_app.cli.commands import app
 from opserve_app.settings import Settings
 from tests.servers import Server
 
@@ -51,7 +51,7 @@ def python_names(package):
 
 
 def commands():
-    for name, command in typer.main.get_command(cli.app).commands.items():
+    for name, command in typer.main.get_command(app).commands.items():
         yield f"opserve {name}"
         yield from (f"opserve {name} {flag}" for each in command.params for flag in each.opts)
     yield from (f"opserve serve --{name.replace('_', '-')}" for name in Settings.model_fields)

@@ -1,3 +1,3 @@
-from opserve_app.cli import main
+from opserve_app.cli.commands import main
 
 main()

@@ -7,10 +7,11 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
-from opserve_schema import budget, dtypes
-from opserve_schema.dtypes import Array, DType, Shape
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, NotCached
-from opserve_schema.tensor import Cached, Derived
+from opserve_schema.tensors import dtypes
+from opserve_schema.tensors.dtypes import Array, DType, Shape
+from opserve_schema.tensors.tensor import Cached, Derived
 
 _OVERHEAD = 1024  # an entry's own objects, so that tiny tensors cannot outgrow the limit
 

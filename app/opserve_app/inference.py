@@ -18,16 +18,17 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from opserve_app.sources import RequestSources
-from opserve_kernels import ops
-from opserve_schema import budget, dtypes, wire
-from opserve_schema.arrays import fill_unknown
-from opserve_schema.dtypes import BYTES, Array
+from opserve_kernels import calls as ops
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, Malformed, brief, not_one_of, within
-from opserve_schema.json_reader import parse_json
+from opserve_schema.graph import named_tensors
 from opserve_schema.model import translate
-from opserve_schema.op import Op
-from opserve_schema.pipeline import named_tensors
-from opserve_schema.tensor import as_whole
+from opserve_schema.ops.arrays import fill_unknown
+from opserve_schema.ops.op import Op
+from opserve_schema.tensors import dtypes, wire
+from opserve_schema.tensors.dtypes import BYTES, Array
+from opserve_schema.tensors.json_reader import parse_json
+from opserve_schema.tensors.tensor import as_whole
 
 Entry = TypeVar("Entry")
 _Entries = Annotated[list[Entry], Field(fail_fast=True)]

@@ -18,18 +18,19 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app import heap, openapi
-from opserve_app.admission import Service
-from opserve_app.gateway import REQUEST_ID, Gateway, log
+from opserve_app import heap
+from opserve_app.http import openapi
+from opserve_app.http.admission import Service
+from opserve_app.http.gateway import REQUEST_ID, Gateway, log
+from opserve_app.http.protocol import NeverUpgrades
 from opserve_app.metrics import Metrics
-from opserve_app.protocol import NeverUpgrades
 from opserve_app.routes import health, ops, pages, tfrecord, v2
 from opserve_app.settings import Settings
-from opserve_kernels import threads
-from opserve_kernels.warm import warm_up
-from opserve_schema import wire
+from opserve_kernels.codegen import threads
+from opserve_kernels.codegen.warm import warm_up
 from opserve_schema.errors import MethodNotAllowed, NotFound, brief, did_you_mean
-from opserve_schema.tfrecord import DAMAGE_HEADER, DROPPED_HEADER, RECORDS_HEADER
+from opserve_schema.records.tfrecord import DAMAGE_HEADER, DROPPED_HEADER, RECORDS_HEADER
+from opserve_schema.tensors import wire
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, so that they close first
 _CONNECTION_SECONDS = 300  # lets a new replica get its share of long-lived clients

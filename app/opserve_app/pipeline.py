@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from opserve_app.sources import RequestSources, tensor_objects
-from opserve_kernels import ops
+from opserve_kernels import calls as ops
 from opserve_schema import budget
-from opserve_schema.dtypes import BYTES, Array, content_size
 from opserve_schema.errors import InvalidArgument, OpserveError, brief, did_you_mean, join_path
+from opserve_schema.graph import Pipeline, Step, named_tensors
 from opserve_schema.model import read
-from opserve_schema.pipeline import Pipeline, Step, named_tensors
+from opserve_schema.tensors.dtypes import BYTES, Array, content_size
 
 _STEP_WORK = 200_000  # what validating and dispatching a step is worth
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from opserve_app.cache import Lease
-from opserve_schema.dtypes import Array, DType, Shape
 from opserve_schema.errors import InvalidArgument, NotCached, brief, join_path, within
 from opserve_schema.model import read
-from opserve_schema.op import Op
-from opserve_schema.tensor import Cached, Sources, read_tensor
-from opserve_schema.wire import Decoded
+from opserve_schema.ops.op import Op
+from opserve_schema.tensors.dtypes import Array, DType, Shape
+from opserve_schema.tensors.tensor import Cached, Sources, read_tensor
+from opserve_schema.tensors.wire import Decoded
 
 Model = TypeVar("Model", bound=Op[Any])
 

@@ -12,15 +12,15 @@ import httpx
 from opserve import files
 from opserve.connections import PerLoop, PerProcess, http_options
 from opserve.exchange import Exchange, Get, Result, Run
-from opserve_schema import arrays, examples
-from opserve_schema.conv import Conv
+from opserve_host.outputs import compression_for, finished_file
 from opserve_schema.errors import OpserveError
-from opserve_schema.explain import ExplainConv
-from opserve_schema.op import Op, documented_as
-from opserve_schema.outputs import compression_for, finished_file
-from opserve_schema.pipeline import Pipeline
-from opserve_schema.pool import Pool
-from opserve_schema.tfrecord import (
+from opserve_schema.graph import Pipeline
+from opserve_schema.ops import arrays, examples
+from opserve_schema.ops.conv import Conv
+from opserve_schema.ops.op import Op, documented_as
+from opserve_schema.ops.pool import Pool
+from opserve_schema.porting.explain import ExplainConv
+from opserve_schema.records.tfrecord import (
     Conversion,
     ConvertOptions,
     Format,

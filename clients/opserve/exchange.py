@@ -8,12 +8,13 @@ from typing import Any, Generic, TypeVar
 import httpx
 import numpy as np
 
-from opserve_schema import errors, wire
-from opserve_schema.dtypes import aligned_empty
+from opserve_host.memory import aligned_empty
+from opserve_schema import errors
 from opserve_schema.errors import NotCached, OpserveError, Timeout, TooLarge, Unavailable
-from opserve_schema.json_reader import parse_json
-from opserve_schema.op import Op
-from opserve_schema.tensor import Sources
+from opserve_schema.ops.op import Op
+from opserve_schema.tensors import wire
+from opserve_schema.tensors.json_reader import parse_json
+from opserve_schema.tensors.tensor import Sources
 
 Result = TypeVar("Result")
 

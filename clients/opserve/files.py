@@ -9,9 +9,10 @@ import httpx
 from pydantic import TypeAdapter
 
 from opserve.exchange import Exchange, Result
-from opserve_schema import tfrecord, wire
-from opserve_schema.dtypes import from_base64
-from opserve_schema.tfrecord import Conversion, ConvertOptions, PathLike, Report
+from opserve_schema.records import tfrecord
+from opserve_schema.records.tfrecord import Conversion, ConvertOptions, PathLike, Report
+from opserve_schema.tensors import wire
+from opserve_schema.tensors.dtypes import from_base64
 
 
 class _Upload(Exchange[Result]):

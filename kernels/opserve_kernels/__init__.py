@@ -1,19 +1,19 @@
 """opserve's ops in process: the names, arguments and errors of the client, with no limits."""
 
-from opserve_kernels import ops
-from opserve_kernels.convolution.layer import PreparedConv as PreparedConv
-from opserve_kernels.tfrecord.convert import convert_tfrecord as convert_tfrecord
-from opserve_kernels.tfrecord.inspect import inspect_tfrecord as inspect_tfrecord
-from opserve_kernels.tfrecord.read import read_batches as read_batches
-from opserve_kernels.tfrecord.read import read_tfrecord as read_tfrecord
-from opserve_kernels.tfrecord.write import write_tfrecord as write_tfrecord
+from opserve_kernels import calls as ops
+from opserve_kernels.ops.convolution.layer import PreparedConv as PreparedConv
+from opserve_kernels.records.tfrecord.convert import convert_tfrecord as convert_tfrecord
+from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord as inspect_tfrecord
+from opserve_kernels.records.tfrecord.read import read_batches as read_batches
+from opserve_kernels.records.tfrecord.read import read_tfrecord as read_tfrecord
+from opserve_kernels.records.tfrecord.write import write_tfrecord as write_tfrecord
 from opserve_schema import __version__ as __version__
-from opserve_schema import arrays as _arrays
-from opserve_schema import examples as _examples
-from opserve_schema.conv import Conv as _Conv
-from opserve_schema.conv import PrepareConv as _PrepareConv
-from opserve_schema.explain import ExplainConv as _ExplainConv
-from opserve_schema.pool import Pool as _Pool
+from opserve_schema.ops import arrays as _arrays
+from opserve_schema.ops import examples as _examples
+from opserve_schema.ops.conv import Conv as _Conv
+from opserve_schema.ops.conv import PrepareConv as _PrepareConv
+from opserve_schema.ops.pool import Pool as _Pool
+from opserve_schema.porting.explain import ExplainConv as _ExplainConv
 from opserve_schema.public import *  # noqa: F403
 
 conv = ops.function(_Conv)

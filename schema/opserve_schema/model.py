@@ -8,10 +8,10 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, dataclass
 import pydantic
 from pydantic import ConfigDict, PlainValidator, ValidationError, ValidationInfo
 
-from opserve_schema import dtypes, forms
-from opserve_schema.dtypes import Array, DType, Shape
 from opserve_schema.errors import InvalidArgument, brief, did_you_mean, join_path
-from opserve_schema.tensor import (
+from opserve_schema.tensors import dtypes, forms
+from opserve_schema.tensors.dtypes import Array, DType, Shape
+from opserve_schema.tensors.tensor import (
     Sources,
     as_plain,
     read_integer,

@@ -9,9 +9,9 @@ from opserve_schema.errors import (
     Unauthenticated,
     Unavailable,
 )
-from opserve_schema.examples import Batch, Spec
-from opserve_schema.explain import Explanation
-from opserve_schema.features import (
+from opserve_schema.ops.examples import Batch, Spec
+from opserve_schema.porting.explain import Explanation
+from opserve_schema.records.features import (
     FixedLenFeature,
     FixedLenSequenceFeature,
     Padded,
@@ -24,8 +24,8 @@ from opserve_schema.features import (
     int64,
     string,
 )
-from opserve_schema.tensor import Cached
-from opserve_schema.tfrecord import Conversion, FeatureStats, Report
+from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
+from opserve_schema.tensors.tensor import Cached
 
 __all__ = [
     "Batch", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats", "FixedLenFeature",

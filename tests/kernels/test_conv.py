@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
-from opserve_kernels import threads
+from opserve_kernels.codegen import threads
 from tests import references
 from tests.references import assert_same
 

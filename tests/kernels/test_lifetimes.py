@@ -11,7 +11,9 @@ import opserve_kernels as kernels
 from tests.kernels.test_other_builds import python
 from tests.references import assert_same
 
-CHECKSUM = "from opserve_kernels.tfrecord.frames import checksum; print(checksum(b'a').hex())"
+CHECKSUM = (
+    "from opserve_kernels.records.tfrecord.frames import checksum; print(checksum(b'a').hex())"
+)
 
 
 def test_a_fork_while_another_thread_loads_a_kernel():
@@ -67,7 +69,7 @@ def test_a_damaged_kernel_cache_is_compiled_again(tmp_path, pattern):
 
 def test_the_cache_goes_by_the_sources_as_they_were_imported_and_by_their_place(tmp_path):
     copy = shutil.copytree(Path(kernels.__file__).parent, tmp_path / "opserve_kernels")
-    code = "from opserve_kernels import jit; {}; print(jit.cache_folder())"
+    code = "from opserve_kernels.codegen import jit; {}; print(jit.cache_folder())"
     env = {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     installed = python(env, "-c", code.format("pass"))
     env["PYTHONPATH"] = str(tmp_path)

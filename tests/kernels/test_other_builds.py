@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from opserve_kernels.jit import VECTORS
+from opserve_kernels.codegen.jit import VECTORS
 from tests.servers import ROOT
 
 SSE = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
@@ -27,7 +27,9 @@ def python(env, *arguments):
 
 @pytest.mark.parametrize("name", CAN_RUN.get(VECTORS.name, []))
 def test_tiles_with_narrower_vectors(name):
-    chosen = python(NARROWER[name], "-c", "from opserve_kernels.jit import *; print(VECTORS.name)")
+    chosen = python(
+        NARROWER[name], "-c", "from opserve_kernels.codegen.jit import *; print(VECTORS.name)"
+    )
     assert chosen.strip() == name
     python(NARROWER[name], "-m", "pytest", "-qx", "tests/kernels/test_tiles.py")
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import opserve_kernels as kernels
-from opserve_kernels.tfrecord import stream
+from opserve_kernels.records.tfrecord import stream
 
 ROWS = [
     {
@@ -317,7 +317,7 @@ def test_an_output_is_compressed_as_named_and_keeps_its_mode(api, save, tmp_path
     [
         "import sys, opserve_kernels as k; k.write_tfrecord('o',k.read_tfrecord(sys.stdin.buffer))",
         # As on a system that has no nameless files.
-        "import os, opserve_app.cli as cli; del os.O_TMPFILE; cli.main()",
+        "import os, opserve_app.cli.commands as cli; del os.O_TMPFILE; cli.main()",
     ],
 )
 def test_a_terminated_writer_leaves_nothing(tmp_path, program):

@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
-from opserve_kernels import elementwise, joining, layout, threads
-from opserve_kernels.convolution import layer, winograd
-from opserve_kernels.jit import VECTORS
-from opserve_schema.conv import Conv
+from opserve_kernels.codegen import threads
+from opserve_kernels.codegen.jit import VECTORS
+from opserve_kernels.ops import elementwise, joining, layout
+from opserve_kernels.ops.convolution import layer, winograd
+from opserve_schema.ops.conv import Conv
 from tests import references
 from tests.guards import guarded, guarded_empty
 

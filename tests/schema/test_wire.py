@@ -6,11 +6,11 @@ import random
 import numpy as np
 import pytest
 
-from opserve_schema import json_reader, wire
-from opserve_schema.arrays import Concat
 from opserve_schema.errors import InvalidArgument, Malformed
 from opserve_schema.model import read
-from opserve_schema.tensor import Sources, read_tensor
+from opserve_schema.ops.arrays import Concat
+from opserve_schema.tensors import json_reader, wire
+from opserve_schema.tensors.tensor import Sources, read_tensor
 from tests.references import DTYPES, assert_same, random_tensor
 
 STYLES = [

@@ -9,7 +9,7 @@ import pytest
 
 import opserve
 import opserve_kernels
-from opserve_kernels.ops import KERNELS
+from opserve_kernels.calls import KERNELS
 from tests.servers import ROOT, free_port
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve_app.admission import Service
+from opserve_app.http.admission import Service
 from opserve_app.main import create_app
 from opserve_app.settings import Settings
 from tests.servers import ROOT
@@ -29,7 +29,7 @@ def test_every_uninitialised_buffer_is_poisoned():
     code = "import numpy; print(numpy.empty(2, 'u1'))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"[255 255]\n"
     assert np.isnan(np.empty(9)).all()
-    for folder in ("schema", "kernels", "app", "clients"):
+    for folder in ("schema", "host", "kernels", "app", "clients"):
         for source in (ROOT / folder).rglob("*.py"):
             assert not re.search(r"empty_like|malloc\(|from numpy import", source.read_text())
 

@@ -12,7 +12,7 @@ import pytest
 
 import opserve
 import opserve_kernels as kernels
-from opserve_kernels.tfrecord.frames import frame
+from opserve_kernels.records.tfrecord.frames import frame
 from opserve_schema.budget import Limits
 from tests.servers import Server
 

@@ -7,13 +7,12 @@ from contextlib import suppress
 import numpy as np
 import pytest
 
-from opserve_app import long_lists
-from opserve_schema import wire
-from opserve_schema.arrays import Reshape
 from opserve_schema.errors import OpserveError
-from opserve_schema.json_reader import parse_json
 from opserve_schema.model import read
-from opserve_schema.tensor import Sources
+from opserve_schema.ops.arrays import Reshape
+from opserve_schema.tensors import long_lists, wire
+from opserve_schema.tensors.json_reader import parse_json
+from opserve_schema.tensors.tensor import Sources
 from tests.references import DTYPES
 
 pytest.importorskip("simdjson")

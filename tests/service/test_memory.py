@@ -9,7 +9,7 @@ import pytest
 
 import opserve_kernels as kernels
 from benchmarks.memory import burst
-from opserve_kernels.tfrecord.frames import frame
+from opserve_kernels.records.tfrecord.frames import frame
 from tests.servers import Server, wait_until
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")

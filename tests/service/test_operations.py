@@ -18,8 +18,8 @@ import pytest
 
 import opserve
 from opserve_app import settings
-from opserve_kernels.jit import cache_folder
-from opserve_kernels.tfrecord.frames import frame
+from opserve_kernels.codegen.jit import cache_folder
+from opserve_kernels.records.tfrecord.frames import frame
 from tests.servers import Server, free_port, wait_until
 
 KEY = {"Authorization": "Bearer s3cret"}

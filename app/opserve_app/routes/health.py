@@ -6,11 +6,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
+from opserve_app.http.openapi import Route
+from opserve_app.http.replies import job_of, json_reply
 from opserve_app.metrics import Metrics
-from opserve_app.openapi import Route
-from opserve_app.replies import job_of, json_reply
-from opserve_kernels import threads
-from opserve_kernels.jit import VECTORS
+from opserve_kernels.codegen import threads
+from opserve_kernels.codegen.jit import VECTORS
 from opserve_schema import __version__
 from opserve_schema.budget import Limits
 

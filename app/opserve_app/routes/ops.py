@@ -6,17 +6,17 @@ from pydantic import create_model
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app.long_lists import parse_with_tensors
-from opserve_app.openapi import Route
+from opserve_app.http.openapi import Route
+from opserve_app.http.replies import TensorQuery, respond, style_of, work_on
 from opserve_app.pipeline import run_pipeline
-from opserve_app.replies import TensorQuery, respond, style_of, work_on
 from opserve_app.sources import RequestSources
-from opserve_kernels.ops import KERNELS, run
-from opserve_schema import wire
-from opserve_schema.examples import EncodeExamples
-from opserve_schema.json_reader import parse_json
-from opserve_schema.op import Op, result_type
-from opserve_schema.pipeline import Pipeline
+from opserve_kernels.calls import KERNELS, run
+from opserve_schema.graph import Pipeline
+from opserve_schema.ops.examples import EncodeExamples
+from opserve_schema.ops.op import Op, result_type
+from opserve_schema.tensors import wire
+from opserve_schema.tensors.json_reader import parse_json
+from opserve_schema.tensors.long_lists import parse_with_tensors
 
 
 def routes() -> list[Route]:

@@ -8,14 +8,16 @@ from pydantic import NonNegativeInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app.body import disk_errors, spool, temporary_file
-from opserve_app.openapi import Route
-from opserve_app.replies import IntegerQuery, Streamed, job_of, respond
-from opserve_kernels.tfrecord.convert import Converter
-from opserve_kernels.tfrecord.inspect import inspect_tfrecord
-from opserve_schema import budget, tfrecord, wire
+from opserve_app.http.body import disk_errors, spool, temporary_file
+from opserve_app.http.openapi import Route
+from opserve_app.http.replies import IntegerQuery, Streamed, job_of, respond
+from opserve_kernels.records.tfrecord.convert import Converter
+from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord
+from opserve_schema import budget
 from opserve_schema.model import field, model, read
-from opserve_schema.tfrecord import Conversion, ConvertOptions, Format, Report
+from opserve_schema.records import tfrecord
+from opserve_schema.records.tfrecord import Conversion, ConvertOptions, Format, Report
+from opserve_schema.tensors import wire
 
 _MEDIA_TYPES = {
     "jsonl": "application/x-ndjson",

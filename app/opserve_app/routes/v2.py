@@ -10,16 +10,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app import inference
-from opserve_app.long_lists import parse_with_tensors
-from opserve_app.openapi import Route
-from opserve_app.replies import Streamed, job_of, json_reply, work_on
+from opserve_app.http.openapi import Route
+from opserve_app.http.replies import Streamed, job_of, json_reply, work_on
 from opserve_app.routes import health
 from opserve_app.sources import RequestSources
-from opserve_schema import __version__, budget, wire
+from opserve_schema import __version__, budget
 from opserve_schema.errors import NotFound, brief, not_one_of
-from opserve_schema.op import Op
-from opserve_schema.pipeline import STEP_OPS
-from opserve_schema.tfrecord import WINDOW_BITS
+from opserve_schema.graph import STEP_OPS
+from opserve_schema.ops.op import Op
+from opserve_schema.records.tfrecord import WINDOW_BITS
+from opserve_schema.tensors import wire
+from opserve_schema.tensors.long_lists import parse_with_tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _SAMPLE_BYTES, _LEAST_RATIO = 4096, 16

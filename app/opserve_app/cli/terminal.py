@@ -1,0 +1,111 @@
+"""What the command line prints. Keys and values from a file are escaped, never interpreted."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from rich import box, progress
+from rich.console import Console
+from rich.table import Table
+
+from opserve_kernels.records.tfrecord.read import find_files
+from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
+from opserve_schema.tensors import wire
+
+_BARS = " ▁▂▃▄▅▆▇█"
+_KINDS = {"example": "Examples", "sequence_example": "SequenceExamples", "other": "not Examples"}
+
+
+@contextmanager
+def progress_over(files: list[str]) -> Iterator[Callable[[int], None]]:
+    """A bar over the files' bytes, on a terminal only."""
+    total = sum(path.stat().st_size for path in find_files(files))
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
+    console = Console(stderr=True)
+    with progress.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=total or None)
+        # A conversion may read its files twice.
+        yield lambda size: bar.update(task, completed=(bar.tasks[0].completed + size) % (total + 1))
+
+
+def print_json(document: Any) -> None:
+    sys.stdout.buffer.writelines([*wire.Writer(wire.Style()).body(document).chunks, b"\n"])
+
+
+def warn_of_damage(done: Conversion) -> None:
+    for place in done.damage:
+        print(f"opserve: salvage stopped at {place}", file=sys.stderr)
+
+
+def print_report(report: Report) -> None:
+    console = Console(
+        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160
+    )
+    compression = "uncompressed" if report.compression == "none" else report.compression
+    print(f"{report.records:,} records ({_KINDS[report.kind]}, {compression})")
+    for title, features in (("feature", report.features), ("feature list", report.feature_lists)):
+        if features:
+            console.print(_table(title, features, report.records))
+    for note in report.notes:
+        print(f"note: {note}")
+    if report.dropped_bytes:
+        print(f"note: salvage dropped {report.dropped_bytes:,} bytes")
+    for section, specs in report.spec.items():
+        if specs:
+            lines = (f"    {key!r}: {_python_spec(spec)}," for key, spec in specs.items())
+            print("", f"{section} = {{", *lines, "}", sep="\n")
+
+
+def _table(title: str, features: dict[str, FeatureStats], records: int) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    table.add_column(title, style="bold", overflow="fold")
+    table.add_column("dtype", no_wrap=True)
+    table.add_column("present", justify="right", no_wrap=True)
+    table.add_column("length", justify="right", no_wrap=True)
+    table.add_column("values", overflow="fold")
+    for key, stats in features.items():
+        length = _span(stats.min_length, stats.max_length)
+        if stats.max_steps is not None:
+            length = f"{_span(stats.min_steps, stats.max_steps)} × {length}"
+        share = "all" if stats.present == records else f"{stats.present:,}"
+        table.add_row(
+            key if key.isprintable() and key else repr(key),
+            stats.dtype or "-",
+            share,
+            length,
+            _values(stats),
+        )
+    return table
+
+
+def _span(least: Any, most: Any) -> str:
+    return f"{least}" if least == most else f"{least}..{most}"
+
+
+def _values(stats: FeatureStats) -> str:
+    parts = []
+    if stats.histogram:
+        counts = stats.histogram.counts
+        step = -(-len(counts) // 12)
+        heights = [sum(counts[at : at + step]) for at in range(0, len(counts), step)]
+        bars = "".join(_BARS[-(-height * (len(_BARS) - 1) // max(heights))] for height in heights)
+        parts.append(f"{bars:12} {_span(stats.min, stats.max)}, mean {stats.mean:.6g}")
+    if stats.non_finite:
+        parts.append(f"{stats.non_finite:,} not finite")
+    if stats.max_bytes is not None:
+        parts.append(f"{_span(stats.min_bytes, stats.max_bytes)} bytes")
+        parts += [f"{repr(top.value[:24])[1:]} ×{top.count:,}" for top in (stats.top or [])[:2]]
+    return ", ".join(parts)
+
+
+def _python_spec(spec: dict[str, Any]) -> str:
+    dtype = "opserve." + spec["dtype"].replace("bytes", "string")
+    if spec["type"] == "ragged":
+        return f"opserve.RaggedFeature({dtype})"
+    if spec["type"] == "fixed_len":
+        return f"opserve.FixedLenFeature({spec['shape']}, {dtype})"
+    missing = ", allow_missing=True" if spec["allow_missing"] else ""
+    return f"opserve.FixedLenSequenceFeature({spec['shape']}, {dtype}{missing})"

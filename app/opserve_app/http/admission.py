@@ -1,0 +1,163 @@
+"""What all requests share, and one request's claim on it: memory, a thread and time."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive
+
+from opserve_app.cache import Cache, Lease
+from opserve_app.settings import Settings
+from opserve_kernels.codegen import threads
+from opserve_schema.budget import MIB, Budget
+from opserve_schema.errors import Busy, Timeout, Unavailable
+
+Result = TypeVar("Result")
+
+# Up to here a request runs on the event loop, which is quicker than handing it to a thread.
+_CHEAP_BODY_BYTES = 1 << 14
+_CHEAP_WORK = 2_000_000
+
+
+class Allowance:
+    """Bytes of memory or disk that all requests share."""
+
+    def __init__(self, settings: Settings, limit: str) -> None:
+        self.limit, self._most = limit, getattr(settings, limit)
+        self.reserved = self.peak = 0
+        self._lock = threading.Lock()
+
+    def reserve(self, size: int) -> None:
+        """Takes bytes for a request, or with a negative size gives them back."""
+        with self._lock:
+            if self.reserved + size > self._most:
+                raise Busy(
+                    f"other requests hold the {size:,} bytes that this one needs "
+                    f"(OPSERVE_{self.limit.upper()})"
+                )
+            self.reserved += size
+            self.peak = max(self.peak, self.reserved)
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.cache = Cache(settings.cache_bytes)
+        self.warm = threading.Event()
+        self.draining = False
+        self.memory = Allowance(settings, "max_inflight_bytes")
+        self.disk = Allowance(settings, "max_disk_bytes")
+        self.on_pool = 0
+        """Requests that run on a thread or wait for one."""
+
+    def check_ready(self) -> None:
+        if self.draining or not self.warm.is_set():
+            raise Unavailable(
+                "the server is " + ("draining" if self.draining else "compiling kernels")
+            )
+
+    def check_queue(self) -> None:
+        if self.on_pool >= threads.size() + self.settings.max_queue:
+            raise Busy(f"{self.on_pool} requests are running or waiting (OPSERVE_MAX_QUEUE)")
+
+
+class _NotCheap(Exception):
+    """A small body named much work."""
+
+
+class Job(Budget):
+    """One request's budget. It holds its memory and cache entries until the reply has been sent."""
+
+    def __init__(self, service: Service, request_id: str) -> None:
+        super().__init__(service.settings)
+        self.service, self.settings, self.id = service, service.settings, request_id
+        self.lease = Lease(service.cache)
+        self.cleanup = contextlib.ExitStack()
+        self._for_body = 0
+        self._held = {service.memory: 0, service.disk: 0}
+        self._on_loop = False
+        self._stop: Exception | None = None
+
+    def hold_for_body(self, size: int) -> None:
+        self._for_body += size
+        self._reserve()
+
+    def spend(self, memory: int, work: int) -> None:
+        if self._stop:
+            raise self._stop
+        super().spend(memory, work)
+        if self._on_loop and (self.work > _CHEAP_WORK or self.memory > MIB):
+            raise _NotCheap
+        self._reserve()
+
+    def _reserve(self) -> None:
+        needed = self._for_body + self.memory
+        self._hold(self.service.memory, needed, "bytes of memory needed, with the body")
+
+    def hold_disk(self, size: int) -> None:
+        """Takes the size of all the request's files so far."""
+        self._hold(self.service.disk, size, "bytes of temporary files")
+
+    def _hold(self, allowance: Allowance, needed: int, what: str) -> None:
+        if needed > self._held[allowance]:
+            self.check(allowance.limit, needed, what)
+            allowance.reserve(needed - self._held[allowance])
+            self._held[allowance] = needed
+
+    async def run(self, work: Callable[[], Result], body_size: int, receive: Receive) -> Result:
+        """Does `work` under this budget. Work is pure, so it may be started twice."""
+        if body_size <= _CHEAP_BODY_BYTES and self.service.warm.is_set():
+            self._on_loop = True
+            with contextlib.suppress(_NotCheap):
+                return self._charged(work)
+            self._on_loop, self.memory, self.work = False, 0, 0
+        self.service.check_queue()
+        self.service.on_pool += 1
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            return await self._on_pool(work, watcher)
+        finally:
+            watcher.cancel()
+            self.service.on_pool -= 1
+
+    async def _on_pool(
+        self, work: Callable[[], Result], watcher: asyncio.Task[Exception]
+    ) -> Result:
+        while not self.service.warm.is_set() and not watcher.done():
+            await asyncio.wait([watcher], timeout=0.05)
+        if watcher.done():
+            raise watcher.result()
+        future = threads.executor().submit(self._charged, work)
+        result = asyncio.wrap_future(future)
+        either: list[asyncio.Future[Any]] = [result, watcher]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        if watcher.done() and future.cancel():
+            raise watcher.result()
+        # Work that has started still holds its memory, until it stops at its next `spend`.
+        return await result
+
+    async def _watch(self, receive: Receive) -> Exception:
+        """Waits for the caller to hang up or the deadline to pass, and tells the work to stop."""
+        seconds = self.settings.deadline_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                while (await receive())["type"] != "http.disconnect":
+                    pass
+            self._stop = ClientDisconnect()
+        except TimeoutError:
+            self._stop = Timeout(f"the work took over {seconds:g} s (OPSERVE_DEADLINE_SECONDS)")
+        return self._stop
+
+    def _charged(self, work: Callable[[], Result]) -> Result:
+        with self.active():
+            return work()
+
+    def close(self) -> None:
+        self._stop = ClientDisconnect()
+        self.lease.close()
+        self.cleanup.close()
+        for allowance, held in self._held.items():
+            allowance.reserve(-held)

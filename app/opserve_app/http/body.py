@@ -1,0 +1,149 @@
+"""Reads a request's body, within the limits, into one aligned buffer or a file on disk."""
+
+import asyncio
+import errno
+import tempfile
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO
+
+import numpy as np
+from starlette.requests import ClientDisconnect, Request
+
+from opserve_app.http.admission import Job
+from opserve_host.memory import aligned_empty
+from opserve_schema import budget
+from opserve_schema.errors import Malformed, Unavailable, UploadStalled, brief
+from opserve_schema.tensors import wire
+
+# Text, its outline and a Python object for each value. Short strings in lists reach this.
+_JSON_EXPANSION = 24
+_READER_BYTES = 64 * budget.MIB  # blocks of a file, and a row group on its way out
+_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Body:
+    """A body that holds JSON, perhaps compressed and perhaps followed by tensors."""
+
+    def __init__(self, request: Request, job: Job, length_header: str) -> None:
+        self._request, self._job = request, job
+        stated = request.headers.get(length_header)
+        self._json_length = None if stated is None else wire.read_length(length_header, stated)
+        self._encoding = request.headers.get("content-encoding", "identity").lower()
+        if self._encoding not in ("identity", "gzip", "deflate"):
+            raise Malformed(f"Content-Encoding {brief(self._encoding)} is not gzip or deflate")
+        self._held = 0
+        self._data = memoryview(b"")
+
+    @property
+    def size(self) -> int:
+        """What decoding may have to read."""
+        return len(self._data) * (1 if self._encoding == "identity" else 1000)
+
+    async def read(self) -> None:
+        self._job.service.check_queue()
+        plain = self._encoding == "identity"
+        if (stated := self._request.headers.get("content-length")) is None:
+            grown = bytearray()
+            async for chunk in _chunks(self._request, self._job):
+                self._admit(len(grown) + len(chunk), plain)
+                grown += chunk
+            self._data = memoryview(grown)
+            return
+        self._admit(size := int(stated), plain)
+        self._data = aligned_empty((size,), np.dtype(np.uint8)).data
+        filled = 0
+        async for chunk in _chunks(self._request, self._job):
+            self._data[filled : filled + len(chunk)] = chunk
+            filled += len(chunk)
+
+    def decode(self, parse: wire.Parse) -> wire.Decoded:
+        data = self._data if self._encoding == "identity" else self._inflated()
+        return wire.decode(data, self._json_length, parse)
+
+    def _admit(self, size: int, plain: bool) -> None:
+        """Checks the limits for a body of `size`, and reserves what parsing it will take."""
+        self._job.check("max_body_bytes", size, "bytes in the body")
+        json_size = size if self._json_length is None else min(self._json_length, size)
+        if plain:
+            self._job.check("max_json_bytes", json_size, "bytes of JSON (binary bodies hold more)")
+        needed = size + _JSON_EXPANSION * json_size if plain else size
+        if needed > self._held:
+            self._job.hold_for_body(needed - self._held)
+            self._held = needed
+
+    def _inflated(self) -> memoryview:
+        inflater, inflated = zlib.decompressobj(_GZIP_OR_ZLIB), bytearray()
+        self._held = 0  # the compressed bytes stay reserved beside these
+        try:
+            for at in range(0, len(self._data), 4096):
+                budget.spend()
+                inflated += inflater.decompress(self._data[at : at + 4096])
+                self._admit(len(inflated), plain=True)
+                if inflater.unused_data:
+                    raise Malformed(f"more bytes follow the {self._encoding} body")
+        except zlib.error as error:
+            raise Malformed(f"the body is not valid {self._encoding}: {error}") from None
+        if not inflater.eof:
+            raise Malformed(f"the {self._encoding} body is cut short")
+        return memoryview(inflated)
+
+
+async def _chunks(request: Request, job: Job) -> AsyncIterator[bytes]:
+    """The body, which is refused at its end unless it had the stated length."""
+    idle, received = job.settings.idle_seconds, 0
+    while True:
+        try:
+            async with asyncio.timeout(idle):
+                message = await request.receive()
+        except TimeoutError:
+            raise UploadStalled(f"no data came for {idle:g} s (OPSERVE_IDLE_SECONDS)") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        received += len(message["body"])
+        yield message["body"]
+        if not message["more_body"]:
+            break
+    if received != (stated := int(request.headers.get("content-length", received))):
+        raise Malformed(f"Content-Length is {stated:,}, but the body has {received:,} bytes")
+
+
+@contextmanager
+def disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise Unavailable(f"the server's temporary folder is full: {error.strerror}") from None
+
+
+def temporary_file(job: Job) -> IO[bytes]:
+    """It has no name, so it cannot outlive the request or the process."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    @job.cleanup.callback
+    def close() -> None:
+        with suppress(OSError):  # flushing fails on a full disk, and the file still closes
+            file.close()
+
+    return file
+
+
+async def spool(request: Request, job: Job) -> IO[bytes]:
+    """Writes an upload to disk. The reply must wait for its end, or httpx would deadlock."""
+    job.service.check_queue()
+    job.check(
+        "max_upload_bytes", int(request.headers.get("content-length", 0)), "bytes in the file"
+    )
+    job.hold_for_body(_READER_BYTES)
+    with disk_errors():
+        file = temporary_file(job)
+        async for chunk in _chunks(request, job):
+            job.check("max_upload_bytes", file.tell() + len(chunk), "bytes in the file")
+            job.hold_disk(file.tell() + len(chunk))
+            await asyncio.to_thread(file.write, chunk)
+        file.seek(0)
+    return file

@@ -1,0 +1,91 @@
+"""From a request to its reply: read, decode, work under a budget, and send."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from opserve_app.http.admission import Job
+from opserve_app.http.body import Body
+from opserve_app.sources import RequestSources
+from opserve_schema.model import field, model, read
+from opserve_schema.tensors import wire
+from opserve_schema.tensors.long_lists import parse_with_tensors
+
+Result = TypeVar("Result")
+
+
+class Streamed(Response):
+    """Sends pieces as the caller takes them, so a large reply is never copied whole."""
+
+    def __init__(
+        self, pieces: Iterable[bytes | memoryview], headers: Mapping[str, str], status: int = 200
+    ) -> None:
+        self._pieces, self.status_code, self.background = pieces, status, None
+        self.raw_headers = [
+            (name.lower().encode(), value.encode()) for name, value in headers.items()
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send(
+            {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+        )
+        last: bytes | memoryview | None = None
+        for piece in self._pieces:
+            if last is not None:
+                await send({"type": "http.response.body", "body": last, "more_body": True})
+            last = piece
+        await send({"type": "http.response.body", "body": last or b""})
+
+
+def respond(body: wire.Body, status: int = 200, length_header: str = wire.JSON_LENGTH) -> Response:
+    return Streamed(body.pieces(), body.headers(length_header), status)
+
+
+def json_reply(document: Any, status: int = 200) -> Response:
+    return respond(wire.Writer(wire.Style()).body(document), status)
+
+
+@model
+class IntegerQuery:
+    int64: Literal["number", "string"] = field(
+        "`string` keeps the digits of 64-bit integers for JavaScript.", default="number"
+    )
+
+
+@model
+class TensorQuery(IntegerQuery):
+    tensors: Literal["data", "b64"] = field("`b64` gives raw bytes in base64.", default="data")
+
+
+def style_of(request: Request) -> wire.Style:
+    binary = wire.BINARY in request.headers.get("accept", "").lower()
+    if not request.scope["query_string"]:
+        return wire.Style(binary)
+    query = read(TensorQuery, dict(request.query_params))
+    return wire.Style(binary, b64=query.tensors == "b64", int64_as_string=query.int64 == "string")
+
+
+def job_of(request: Request) -> Job:
+    job: Job = request.scope["job"]
+    return job
+
+
+async def work_on(
+    request: Request,
+    work: Callable[[Any, RequestSources], Result],
+    length_header: str = wire.JSON_LENGTH,
+    parse: wire.Parse = parse_with_tensors,
+) -> Result:
+    """Reads the body, and calls `work` with its JSON, off the event loop unless it is cheap."""
+    job = job_of(request)
+    body = Body(request, job, length_header)
+    await body.read()
+
+    def decode_and_work() -> Result:
+        decoded = body.decode(parse)
+        return work(decoded.document, RequestSources(decoded, job.lease))
+
+    return await job.run(decode_and_work, body.size, request.receive)

@@ -1,0 +1,1 @@
+"""What the client and the kernels both ask of the machine: memory and output files."""

@@ -1,0 +1,22 @@
+"""Arrays that start on a cache line."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from opserve_schema.tensors.dtypes import ALIGNMENT, Array, DType, Shape
+
+
+def aligned_empty(shape: Shape, dtype: DType) -> Array:
+    """`np.empty` on a cache line, where vector loads and stores are fastest."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < 4096 or dtype.hasobject:  # finding the address would cost more than it saves
+        return np.empty(shape, dtype)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def address_of(writable: Array) -> int:
+    """`ctypes.data`, in a quarter of the time."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable.data))

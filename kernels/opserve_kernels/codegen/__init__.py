@@ -1,0 +1,1 @@
+"""From Python to machine code, and the threads that run it."""

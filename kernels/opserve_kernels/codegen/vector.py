@@ -1,0 +1,335 @@
+"""Writes LLVM vector code in Python's syntax. Every vector kernel stands on this file.
+
+A function under `@emitted` runs once, at compile time: its Python loops unroll, and `v.loop`,
+`v.when` and `v.cases` become branches. Its pointers are raw, and nothing checks their bounds.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from opserve_kernels.codegen.jit import VECTORS
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+
+
+# Named outright, as LLVM stops seeing them in the general form once it has moved a part of it.
+_PERMUTES = {
+    ("avx512", 4): "x86.avx512.permvar.sf.512",
+    ("avx512", 8): "x86.avx512.permvar.df.512",
+    ("avx2", 4): "x86.avx2.permps",
+}
+
+
+class Value:
+    """An int64, a pointer or a vector of floats, with the operators that suit it."""
+
+    def __init__(self, builder: Any, raw: Any) -> None:
+        self.builder, self.raw = builder, raw
+
+    def _raw(self, other: "Operand") -> Any:
+        if isinstance(other, Value):
+            return other.raw
+        if isinstance(self.raw.type, ir.VectorType):
+            return ir.Constant(self.raw.type, [float(other)] * self.raw.type.count)
+        return ir.Constant(_I64, other)
+
+    def _apply(self, name: str, other: "Operand") -> "Value":
+        prefix = "f" if isinstance(self.raw.type, ir.VectorType) else ""
+        return Value(self.builder, getattr(self.builder, prefix + name)(self.raw, self._raw(other)))
+
+    def _compare(self, operator: str, other: "Operand") -> "Value":
+        floats = isinstance(self.raw.type, ir.VectorType)
+        compare = self.builder.fcmp_ordered if floats else self.builder.icmp_signed
+        return Value(self.builder, compare(operator, self.raw, self._raw(other)))
+
+    def __add__(self, other: "Operand") -> "Value":
+        if isinstance(self.raw.type, ir.PointerType):
+            return Value(self.builder, self.builder.gep(self.raw, [self._raw(other)]))
+        return self._apply("add", other)
+
+    def __sub__(self, other: "Operand") -> "Value":
+        return self._apply("sub", other)
+
+    def __mul__(self, other: "Operand") -> "Value":
+        return self._apply("mul", other)
+
+    def __rshift__(self, other: "Operand") -> "Value":
+        return self._apply("ashr", other)
+
+    def __lt__(self, other: "Operand") -> "Value":
+        return self._compare("<", other)
+
+    def __gt__(self, other: "Operand") -> "Value":
+        return self._compare(">", other)
+
+    def __and__(self, other: "Value") -> "Value":
+        return Value(self.builder, self.builder.and_(self.raw, other.raw))
+
+    def __or__(self, other: "Value") -> "Value":
+        return Value(self.builder, self.builder.or_(self.raw, other.raw))
+
+    def read(self) -> "Value":
+        return Value(self.builder, self.builder.load(self.raw))
+
+    def equals(self, other: "Operand") -> "Value":
+        return self._compare("==", other)
+
+    def is_nan(self) -> "Value":
+        return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
+
+    def choose(self, chosen: "Value", otherwise: "Operand") -> "Value":
+        """`chosen` where this condition holds."""
+        picked = self.builder.select(self.raw, chosen.raw, chosen._raw(otherwise))
+        return Value(self.builder, picked)
+
+
+Operand = Value | float
+
+
+class Variable:
+    """A value that changes inside a loop or branch. LLVM keeps it in a register."""
+
+    def __init__(self, initial: Value) -> None:
+        self._builder = initial.builder
+        self._slot = cgutils.alloca_once(self._builder, initial.raw.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Value:
+        return Value(self._builder, self._builder.load(self._slot))
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._builder.store(new.raw, self._slot)
+
+
+class Mask(NamedTuple):
+    """The first few lanes."""
+
+    lanes: Value
+    is_full: Value
+
+
+class Emitter:
+    """Vector operations on one float dtype."""
+
+    def __init__(self, builder: Any, element: Any) -> None:
+        self.builder = builder
+        self._itemsize = 4 if isinstance(element, ir.FloatType) else 8
+        self.lanes = VECTORS.bytes // self._itemsize
+        self._type = ir.VectorType(element, self.lanes)
+
+    def integer(self, number: int) -> Value:
+        return self._value(ir.Constant(_I64, number))
+
+    def constant(self, number: float) -> Value:
+        return self._value(ir.Constant(self._type, [float(number)] * self.lanes))
+
+    def pointer(self, address: Value) -> Value:
+        return self._value(self.builder.inttoptr(address.raw, self._type.element.as_pointer()))
+
+    def splat(self, scalar: Value) -> Value:
+        """A number, or the one that a pointer points at, in every lane."""
+        raw, element = scalar.raw, self._type.element
+        if isinstance(raw.type, ir.PointerType):
+            raw = self.builder.load(raw)
+        elif raw.type != element:
+            convert = self.builder.sitofp if raw.type == _I64 else self.builder.fptrunc
+            raw = convert(raw, element)
+        return self._value(self._broadcast(raw))
+
+    def first(self, count: Value) -> Mask:
+        """Masks all but `count` lanes, which may be none or more than all."""
+        clamped = (count > self.lanes).choose(self.integer(self.lanes), count)
+        index = ir.IntType(8 * self._itemsize)
+        limit = self._broadcast(self.builder.trunc(clamped.raw, index))
+        lanes = self.builder.icmp_signed(
+            "<", ir.Constant(limit.type, list(range(self.lanes))), limit
+        )
+        return Mask(self._value(lanes), count > self.lanes - 1)
+
+    def load(self, pointer: Value, mask: Mask | None = None) -> Value:
+        """Masked lanes are not read, and come back as zero."""
+        address = self.builder.bitcast(pointer.raw, self._type.as_pointer())
+        if mask is None:
+            return self._value(self.builder.load(address, align=1))
+        loaded = Variable(self.constant(0))
+        for masked in self._masked_or_not(mask, VECTORS.masked_loads):
+            arguments = [address, _I32(1), mask.lanes.raw, self.constant(0).raw]
+            loaded.value = self._call("masked.load", arguments) if masked else self.load(pointer)
+        return loaded.value
+
+    def store(self, pointer: Value, vector: Value, mask: Mask | None = None) -> None:
+        address = self.builder.bitcast(pointer.raw, self._type.as_pointer())
+        for masked in self._masked_or_not(mask, VECTORS.masked_stores):
+            if mask and masked:
+                arguments = [vector.raw, address, _I32(1), mask.lanes.raw]
+                self._call("masked.store", arguments, ir.VoidType())
+            else:
+                self.builder.store(vector.raw, address, align=1)
+
+    def prefetch(self, place: Value) -> None:
+        """Asks for the cache line at a pointer or an address. Any is safe."""
+        convert = self.builder.inttoptr if place.raw.type == _I64 else self.builder.bitcast
+        arguments = [convert(place.raw, cgutils.voidptr_t), _I32(0), _I32(3), _I32(1)]
+        self._intrinsic("prefetch.p0", arguments, ir.VoidType())
+
+    def fma(self, a: Value, b: Value, addend: Value) -> Value:
+        return self._call("fmuladd", [a.raw, b.raw, addend.raw])
+
+    def shuffle(self, a: Value, b: Value, order: Sequence[int]) -> Value:
+        """Picks lanes from `a` followed by `b`."""
+        indices = ir.Constant(ir.VectorType(_I32, self.lanes), list(order))
+        return self._value(self.builder.shuffle_vector(a.raw, b.raw, indices))
+
+    def permute(self, vector: Value, order: Value) -> Value:
+        """Picks lanes by the integers at `order`."""
+        kind = ir.VectorType(ir.IntType(8 * self._itemsize), self.lanes)
+        indices = self.builder.load(self.builder.bitcast(order.raw, kind.as_pointer()), align=1)
+        if name := _PERMUTES.get((VECTORS.name, self._itemsize)):
+            return self._intrinsic(name, [vector.raw, indices], self._type)
+        picked = ir.Constant(self._type, None)
+        for lane in map(_I32, range(self.lanes)):
+            element = self.builder.extract_element(
+                vector.raw, self.builder.extract_element(indices, lane)
+            )
+            picked = self.builder.insert_element(picked, element, lane)
+        return self._value(picked)
+
+    def overlay(self, a: Value, b: Value) -> Value:
+        """The bits of both."""
+        bits = (
+            self.builder.bitcast(each.raw, ir.VectorType(_I32, VECTORS.bytes // 4))
+            for each in (a, b)
+        )
+        return self._value(self.builder.bitcast(self.builder.or_(*bits), self._type))
+
+    def widen(self, vector: Value) -> Value:
+        """The same lanes as float64."""
+        return self._value(
+            self.builder.fpext(vector.raw, ir.VectorType(ir.DoubleType(), self.lanes))
+        )
+
+    def mean(self, total: Value, count: Value) -> Value:
+        """A widened sum over a count, rounded once."""
+        divisor = self._broadcast(self.builder.sitofp(count.raw, ir.DoubleType()))
+        return self._value(self.builder.fptrunc(self.builder.fdiv(total.raw, divisor), self._type))
+
+    def move(self, target: Value, source: Value, size: int) -> None:
+        """Copies `size` bytes between two addresses."""
+        pointer = ir.VectorType(ir.IntType(8), size).as_pointer()
+        moved = self.builder.load(self.builder.inttoptr(source.raw, pointer), align=1)
+        self.builder.store(moved, self.builder.inttoptr(target.raw, pointer), align=1)
+
+    @contextmanager
+    def loop(self, stop: Value, step: Value | int = 1, unrolls: bool = False) -> Iterator[Value]:
+        """`range(0, stop, step)`, by default not unrolled: in tiles that only slowed compiling."""
+        builder = self.builder
+        index = Variable(self.integer(0))
+        body, done = builder.append_basic_block(), builder.append_basic_block()
+        builder.cbranch((stop > 0).raw, body, done)
+        builder.position_at_end(body)
+        current = index.value
+        yield current
+        index.value = current + step
+        repeat = builder.cbranch((index.value < stop).raw, body, done)
+        module = builder.module
+        options = ir.MDValue(module, [], name=str(len(module.metadata)))
+        options.operands = (
+            options,
+            module.add_metadata(
+                ["llvm.loop.unroll.count", _I32(4)] if unrolls else ["llvm.loop.unroll.disable"]
+            ),
+        )
+        repeat.set_metadata("llvm.loop", options)
+        builder.position_at_end(done)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        with self.builder.if_then(condition.raw):
+            yield
+
+    def cases(self, selector: Value, options: Iterable[int]) -> Iterator[int]:
+        """A switch. The body of the caller's `for` is emitted once for each option."""
+        done = self.builder.append_basic_block()
+        switch = self.builder.switch(selector.raw, done)
+        for option in options:
+            switch.add_case(selector.raw.type(option), block := self.builder.append_basic_block())
+            self.builder.position_at_end(block)
+            yield option
+            self.builder.branch(done)
+        self.builder.position_at_end(done)
+
+    def _masked_or_not(self, mask: Mask | None, masks_are_fast: bool) -> Iterable[int]:
+        if mask is None or masks_are_fast:
+            return [mask is not None]
+        return self.cases(self._value(self.builder.not_(mask.is_full.raw)), [0, 1])
+
+    def _broadcast(self, scalar: Any) -> Any:
+        vector = ir.Constant(ir.VectorType(scalar.type, self.lanes), None)
+        vector = self.builder.insert_element(vector, scalar, _I32(0))
+        zeros = ir.Constant(ir.VectorType(_I32, self.lanes), None)
+        return self.builder.shuffle_vector(vector, vector, zeros)
+
+    def _call(self, name: str, arguments: list[Any], result: Any = None) -> Value:
+        """An intrinsic that exists for every vector type."""
+        suffix = f"v{self.lanes}f{8 * self._itemsize}" + (".p0" if "masked" in name else "")
+        return self._intrinsic(f"{name}.{suffix}", arguments, result or self._type)
+
+    def _intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        function = cgutils.get_or_insert_function(self.builder.module, kind, f"llvm.{name}")
+        return self._value(self.builder.call(function, arguments))
+
+    def _value(self, raw: Any) -> Value:
+        return Value(self.builder, raw)
+
+
+class Fields:
+    """A record of int64s, read by name. An array field gives a list."""
+
+    def __init__(self, builder: Any, address: Any, dtype: Any) -> None:
+        self._builder, self._dtype = builder, dtype
+        self._words = Value(builder, builder.bitcast(address, _I64.as_pointer()))
+
+    def __getattr__(self, name: str) -> Any:
+        kind, offset = self._dtype.fields[name][:2]
+        places = (self._words + (offset // 8 + index) for index in range(kind.itemsize // 8))
+        words = [place.read() for place in places]
+        return words if kind.shape else words[0]
+
+
+def emitted(emit: Callable[..., None]) -> Callable[..., None]:
+    """Makes `emit(v, *arguments)` callable from a kernel, without the `v`.
+
+    An array arrives as a pointer to its first element, a record as `Fields`, and a tuple as a
+    list. The first array gives `v` its dtype.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        def wrap(kind: Any, raw: Any) -> Any:
+            if isinstance(kind, types.BaseTuple):
+                return list(map(wrap, kind, cgutils.unpack_tuple(builder, raw)))
+            if isinstance(kind, types.Array):
+                return Value(builder, context.make_array(kind)(context, builder, raw).data)
+            if isinstance(kind, types.Record):
+                return Fields(builder, raw, np.dtype(kind.dtype))
+            return Value(builder, raw)
+
+        kinds = signature.args[0]
+        floats = next((k.dtype for k in kinds if isinstance(k, types.Array)), types.float32)
+        emit(Emitter(builder, context.get_value_type(floats)), *wrap(kinds, arguments[0]))
+
+    def declare(typing_context: Any, *kinds: Any) -> Any:
+        return types.void(types.StarArgTuple.from_types(kinds)), generate
+
+    declare.__name__ = emit.__name__
+    call: Callable[..., None] = intrinsic(declare)
+    return call

@@ -1,0 +1,191 @@
+"""Cuts an output into tiles, so that padding, stride, dilation and rank vanish from kernels.
+
+Along each axis, a *segment* is a run of outputs whose windows have the same taps inside the
+input, and a *band* is a few segments. A band of every axis makes a *box*, which fits the cache.
+A segment of every axis makes a region, whose pixels are dealt into *tiles* of up to `ROWS`.
+A tile lists only the taps inside the input, so padding is neither stored nor multiplied.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.jit import ArrayOf, helper
+from opserve_schema import budget
+from opserve_schema.ops.window import Axis, Geometry
+from opserve_schema.tensors.dtypes import Array
+
+ROWS = 6  # with 4 vectors each, 24 of 32 registers; with 2 each, 12 of 16
+AXES = 4  # batch, depth, height and width; fewer spatial axes leave some at size 1
+_READS_PER_BOX = 1 << 24  # a request can be stopped only between boxes
+_UNIT_AXIS = Axis(1, 1, 1, 1, 0, 0, 1)
+
+
+def int_record(names: str, **arrays: int) -> np.dtype[Any]:
+    fields: list[Any] = [(name, np.int64) for name in names.split()]
+    return np.dtype(fields + [(name, np.int64, (size,)) for name, size in arrays.items()])
+
+
+def make_record(dtype: np.dtype[Any], **values: int | Sequence[int]) -> Array:
+    record = np.zeros(1, dtype)
+    for name, value in values.items():
+        record[name] = value
+    return record
+
+
+# Offsets and steps count elements of the input (x), the output (y) and the packed weights (w).
+SEGMENT = int_record("count pixels taps x y w x_step y_step")
+TILE = int_record("rows pixels w", taps=AXES - 1, x=ROWS, y=ROWS)
+GRID = int_record("keeps_rows", first_band=AXES, bands=AXES, x_tap=AXES - 1, w_tap=AXES - 1)
+Segments = Annotated[Array, ArrayOf(SEGMENT)]
+Tiles = Annotated[Array, ArrayOf(TILE, writable=True)]
+Grid = Annotated[Array, ArrayOf(GRID)]
+
+
+class Walk(NamedTuple):
+    grid: Array
+    band_starts: Array
+    segments: Array
+    most_tiles: int
+    boxes: int
+
+    def over(self, kernel: Callable[..., None], *arguments: Any) -> Callable[..., None]:
+        """What each thread runs: `kernel`, given this walk and a list of tiles of its own."""
+
+        def run(ranges: Array, own: int) -> None:
+            tiles = np.empty(self.most_tiles, TILE)
+            kernel(*arguments, self.grid, self.band_starts, self.segments, tiles, ranges, own)
+
+        return run
+
+
+def plan_walk(
+    geometry: Geometry,
+    w_tap: int,
+    box_pixels: int,
+    side_by_side: bool = False,
+    keeps_rows: bool = False,
+) -> Walk:
+    """Plans boxes of about `box_pixels`, for weights that lie `w_tap` apart from tap to tap.
+
+    With `side_by_side`, a row of a tile is a run of pixels along the width, not a single one.
+    With `keeps_rows`, a tile does not go on from one image row to the next.
+    """
+    unused = [_UNIT_AXIS] * (AXES - 1 - len(geometry.axes))
+    axes = [_UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch), *unused, *geometry.axes]
+    x_strides = _strides([axis.size for axis in axes], geometry.in_channels, geometry)
+    y_strides = _strides([axis.out for axis in axes], geometry.out_channels, geometry)
+    w_strides = [w_tap * math.prod(a.window for a in axes[i + 1 :]) for i in range(AXES)]
+    reads = math.prod(axis.window for axis in axes) * geometry.in_channels // geometry.groups
+    box_pixels = min(box_pixels, max(_READS_PER_BOX // reads, 8 * ROWS))
+    box = _box_shape([axis.out for axis in axes], box_pixels)
+    # A box with few image rows fills the rows of its tiles from along the width.
+    run = -(-box[-1] // (ROWS if math.prod(box[:-1]) < ROWS else 1)) if side_by_side else 1
+    tables: list[Array] = []
+    band_starts: list[Array] = []
+    first_band, most_tiles = [], 1
+    for index, axis in enumerate(axes):
+        strides = x_strides[index], y_strides[index], w_strides[index]
+        table, starts = _segments(axis, box[index], run if index == AXES - 1 else 1, *strides)
+        first_band.append(sum(map(len, band_starts)))
+        band_starts.append(starts + sum(map(len, tables)))
+        tables.append(table)
+        most_tiles *= int(np.add.reduceat(table["count"], starts[:-1]).max())
+    bands = [len(starts) - 1 for starts in band_starts]
+    x_tap = [min(a.dilation, a.size) * stride for a, stride in zip(axes, x_strides, strict=True)]
+    grid = make_record(
+        GRID, keeps_rows=keeps_rows,
+        first_band=first_band, bands=bands,
+        x_tap=x_tap[1:], w_tap=w_strides[1:],
+    )  # fmt: skip
+    return Walk(
+        grid, np.concatenate(band_starts), np.concatenate(tables), most_tiles, math.prod(bands)
+    )
+
+
+def _strides(sizes: list[int], channels: int, geometry: Geometry) -> list[int]:
+    pixel = 1 if geometry.layout.channels_first else channels
+    spatial = [pixel * math.prod(sizes[index + 1 :]) for index in range(1, AXES)]
+    return [channels * math.prod(sizes[1:]), *spatial]
+
+
+def _box_shape(outs: list[int], pixels: int) -> list[int]:
+    """Whole rows first, then whole planes, in bands of about equal size."""
+    box: list[int] = []
+    for out in reversed(outs):
+        bands = -(-out // max(pixels // math.prod(box), 1))
+        size = -(-out // bands)
+        box.insert(0, size + -size % ROWS if ROWS <= size < out else size)
+    return box
+
+
+def _segments(
+    axis: Axis, band: int, run: int, x_stride: int, y_stride: int, w_stride: int
+) -> tuple[Array, Array]:
+    """An axis's segments, and the index at which each band starts and the last one ends."""
+    size, window, stride, dilation, before, _, out = axis
+    budget.spend_on([window + out // band], 64)
+    reach = before - np.arange(window) * dilation
+    enters, leaves = -(-reach // stride), (reach + size - 1) // stride + 1
+    band_edges = np.append(np.arange(0, out, band), out)
+    edges = np.unique(np.concatenate([enters, leaves, band_edges]).clip(0, out))
+    edges = np.union1d(edges, edges[1:] - np.diff(edges) % run)
+    budget.spend_on(edges.shape, 3 * SEGMENT.itemsize)
+    start, length = edges[:-1], np.diff(edges)
+    origin = start * stride - before
+    first_tap = np.maximum(-(origin // dilation), 0)
+    taps = np.maximum(np.minimum((size - 1 - origin) // dilation + 1, window) - first_tap, 0)
+    table = np.zeros(len(start), SEGMENT)
+    table["pixels"] = pixels = np.minimum(length, run)
+    table["count"], table["taps"] = length // pixels, taps
+    table["x"] = np.where(taps, origin + first_tap * dilation, 0) * x_stride
+    table["y"] = start * y_stride
+    table["w"] = np.where(taps, first_tap, 0) * w_stride
+    table["x_step"] = pixels * min(stride, size) * x_stride
+    table["y_step"] = pixels * y_stride
+    return table, np.searchsorted(edges, band_edges)
+
+
+@helper
+def list_tiles(grid: Any, band_starts: Array, segments: Array, box: int, tiles: Array) -> int:
+    """Fills `tiles` for one box, and returns how many there are."""
+    box, w = divmod(box, grid.bands[3])
+    box, h = divmod(box, grid.bands[2])
+    n, d = divmod(box, grid.bands[1])
+    first = grid.first_band
+    n, d, h, w = n + first[0], d + first[1], h + first[2], w + first[3]
+    batch = segments[band_starts[n]]
+    count = 0
+    for i in range(band_starts[d], band_starts[d + 1]):
+        for j in range(band_starts[h], band_starts[h + 1]):
+            for k in range(band_starts[w], band_starts[w + 1]):
+                count = _deal_region(
+                    grid, batch, segments[i], segments[j], segments[k], tiles, count
+                )
+    return count
+
+
+@helper
+def _deal_region(grid: Any, n: Any, d: Any, h: Any, w: Any, tiles: Array, count: int) -> int:
+    by_row = grid.keeps_rows and w.count >= ROWS // 2
+    pixels = w.count if by_row else n.count * d.count * h.count * w.count
+    # Tiles of nearly equal size: 7 pixels go faster as 4 and 3 than as 6 and 1.
+    fewer, spare = divmod(pixels, (pixels + ROWS - 1) // ROWS)
+    row = dealt = 0
+    for i in range(n.count):
+        for j in range(d.count):
+            for k in range(h.count):
+                x = n.x + d.x + h.x + w.x + i * n.x_step + j * d.x_step + k * h.x_step
+                y = n.y + d.y + h.y + w.y + i * n.y_step + j * d.y_step + k * h.y_step
+                dealt = 0 if by_row else dealt
+                for m in range(w.count):
+                    tile = tiles[count]
+                    tile.x[row], tile.y[row] = x + m * w.x_step, y + m * w.y_step
+                    row += 1
+                    if row == fewer + (dealt < spare):
+                        tile.rows, tile.pixels, tile.w = row, w.pixels, d.w + h.w + w.w
+                        tile.taps[0], tile.taps[1], tile.taps[2] = d.taps, h.taps, w.taps
+                        count, row, dealt = count + 1, 0, dealt + 1
+    return count

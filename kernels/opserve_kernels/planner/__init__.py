@@ -1,0 +1,1 @@
+"""From a graph and the types of its inputs to a program. `plan.py` lists the passes."""

@@ -1,0 +1,1 @@
+"""tf.Example records, and TFRecord files."""

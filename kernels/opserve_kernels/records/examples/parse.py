@@ -1,0 +1,203 @@
+"""Shapes scanned columns into the tensors that specs ask for."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.records.examples.embedded import decode_embedded
+from opserve_kernels.records.examples.keys import Key, KeyTable
+from opserve_kernels.records.examples.partitions import partition
+from opserve_kernels.records.examples.scalars import parse_scalars
+from opserve_kernels.records.examples.scan import KIND_CODES, Columns, Records, row_splits
+from opserve_kernels.records.examples.source import Source
+from opserve_kernels.records.spans import Spans
+from opserve_schema import budget
+from opserve_schema.errors import OpserveError, join_path
+from opserve_schema.ops.examples import Batch, HasFeature, ParseExamples
+from opserve_schema.records.features import (
+    SECTIONS,
+    Feature,
+    FixedLenFeature,
+    FixedLenSequenceFeature,
+    Padded,
+    Parsed,
+    Ragged,
+    RaggedFeature,
+    Sparse,
+    SparseFeature,
+    VarLenFeature,
+    int64,
+)
+from opserve_schema.tensors.dtypes import BYTES, NAMES, Array, DType, Shape
+
+
+def parse_examples(op: ParseExamples) -> Batch:
+    return Parser(op).parse(Records(Spans.of(op.records)))
+
+
+def has_feature(op: HasFeature) -> Array:
+    key = Key(op.key, op.feature_list)
+    column = Columns(Records(Spans.of(op.records)), KeyTable([key]))[key]
+    cells = column.lists or column.cells
+    if op.dtype is not None:
+        cells = cells.where(cells.kinds == KIND_CODES[NAMES[op.dtype]])
+    found = np.zeros(len(op.records), bool)
+    found[cells.records] = True
+    return found
+
+
+class Parser:
+    """Parses any number of batches by one set of specs."""
+
+    def __init__(self, op: ParseExamples) -> None:
+        self._op = op
+        sections = enumerate((op.features, op.feature_lists))
+        self._specs = {
+            Key(name, bool(in_list)): spec
+            for in_list, specs in sections
+            for name, spec in specs.items()
+        }
+        self._table = KeyTable(
+            Key(name, key.in_list)
+            for key, spec in self._specs.items()
+            for name in _keys_read(key, spec)
+        )
+
+    def parse(self, records: Records) -> Batch:
+        with budget.scratch():
+            features = parse_scalars(records.spans, self._table, self._specs)
+        if features is not None:
+            budget.spend(memory=sum(values.nbytes for values in features.values()))
+            return self._op.keyed_as_given(Batch(features, {}))
+        columns = Columns(records, self._table)
+        results: tuple[dict[str, Any], ...] = ({}, {})
+        for key, spec in self._specs.items():
+            try:
+                results[key.in_list][key.name] = _SHAPERS[type(spec)](columns, key, spec)
+            except OpserveError as error:
+                error.field = join_path(SECTIONS[key.in_list], key.name)
+                raise
+        return self._op.keyed_as_given(Batch(*results))
+
+
+def _keys_read(key: Key, spec: Feature) -> Iterator[str]:
+    if isinstance(spec, SparseFeature):
+        yield from (spec.value_key, *spec.index_key)
+    elif isinstance(spec, RaggedFeature):
+        yield key.name if spec.value_key is None else spec.value_key
+        yield from (source for _, source in spec.partitions if isinstance(source, str))
+    else:
+        yield key.name
+
+
+def _filled(shape: Shape, value: Any, dtype: DType) -> Array:
+    budget.spend_on(shape, dtype.itemsize)
+    array = np.empty(shape, dtype)
+    array[...] = value
+    return array
+
+
+def _expected(count: int, dtype: DType, shape: Shape) -> str:
+    return f"{count} {NAMES[dtype]} value{'s' * (count != 1)} for shape {list(shape)}"
+
+
+def _fixed_len(columns: Columns, key: Key, spec: FixedLenFeature) -> Parsed:
+    stored: tuple[DType, Shape] = (BYTES, ()) if spec.decode else (spec.dtype, spec.shape)
+    source, default, size = (
+        Source(columns, key, stored[0]),
+        spec.default_value,
+        math.prod(stored[1]),
+    )
+    if default is None:
+        source.require_everywhere("a default would stand in for it")
+    complete = len(source.present) == columns.size
+    counts = source.counts if complete else source.counts[source.present]
+    if not (right := counts == size).all():
+        source.require(right, f"expected {_expected(size, *stored)}", source.present)
+    if spec.decode:
+        values = decode_embedded(source, spec)
+    else:
+        budget.spend_on((len(counts), *spec.shape), 0)
+        values = source.values().reshape(len(counts), *spec.shape)
+    if default is None or complete:
+        return values
+    shape = values.shape[1:]
+    result = _filled(
+        (columns.size, *shape), default.reshape(shape) if default.ndim else default, spec.dtype
+    )
+    result[source.present] = values
+    return result
+
+
+def _fixed_len_sequence(columns: Columns, key: Key, spec: FixedLenSequenceFeature) -> Parsed:
+    source, size = Source(columns, key, spec.dtype), math.prod(spec.shape)
+    budget.spend_on(spec.shape, 0)
+    if not spec.allow_missing:
+        source.require_everywhere("allow_missing would read it as no steps")
+    expected = _expected(size, spec.dtype, spec.shape)
+    if source.steps is None:
+        lengths, spare = np.divmod(source.counts.astype(np.int64), size)
+        source.require(spare == 0, f"expected a multiple of {expected}")
+    else:
+        lengths = source.steps
+        source.require(source.counts == size, f"expected {expected}")
+    padding = b"" if spec.dtype == BYTES else 0
+    steps = int(lengths.max(initial=0))
+    fill = padding if spec.default_value is None else spec.default_value.reshape(())
+    values = _filled((columns.size, steps, *spec.shape), np.asarray(fill, spec.dtype), spec.dtype)
+    values[np.arange(steps) < lengths[:, None]] = source.values().reshape(-1, *spec.shape)
+    return Padded(values, lengths)
+
+
+def _positions(counts: Array) -> tuple[Array, Array]:
+    """For each item of some rows: its row, and its place in that row."""
+    splits = row_splits(counts)
+    budget.spend_on([int(splits[-1])], 48)
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return rows, np.arange(len(rows)) - splits[rows]
+
+
+def _var_len(columns: Columns, key: Key, spec: VarLenFeature) -> Parsed:
+    source = Source(columns, key, spec.dtype)
+    rows, places = _positions(source.counts)
+    indices, sizes = [rows], [columns.size]
+    if source.steps is not None:
+        indices = [index[rows] for index in _positions(source.steps)]
+        sizes.append(source.steps.max(initial=0))
+    dense_shape = np.array([*sizes, source.counts.max(initial=0)], np.int64)
+    return Sparse(np.stack([*indices, places], axis=1), source.values(), dense_shape)
+
+
+def _ragged(columns: Columns, key: Key, spec: RaggedFeature) -> Parsed:
+    source = Source(columns, key._replace(name=next(_keys_read(key, spec))), spec.dtype)
+    values, splits = partition(source, spec.partitions)
+    return Ragged(values, splits if source.steps is None else [row_splits(source.steps), *splits])
+
+
+def _sparse(columns: Columns, key: Key, spec: SparseFeature) -> Parsed:
+    source = Source(columns, Key(spec.value_key), spec.dtype)
+    indices = [rows := _positions(source.counts)[0]]
+    for name, size in zip(spec.index_key, spec.size, strict=True):
+        axis = Source(columns, Key(name), int64)
+        if (differs := axis.counts != source.counts).any():
+            row = int(differs.argmax())
+            raise axis.fault(row, f"{axis.counts[row]} indices for {source.counts[row]} values")
+        indices.append(index := axis.values())
+        if (outside := (index < 0) | ((index >= size) & (size != -1))).any():
+            at = outside.argmax()
+            raise axis.fault(int(rows[at]), f"index {index[at]} is outside size {size}")
+    budget.spend_on((len(rows), len(indices)), 16)
+    order = slice(None) if spec.already_sorted else np.lexsort(indices[::-1])
+    dense_shape = np.array([columns.size, *spec.size], np.int64)
+    return Sparse(np.stack(indices, axis=1)[order], source.values()[order], dense_shape)
+
+
+_SHAPERS: dict[type, Any] = {
+    FixedLenFeature: _fixed_len,
+    FixedLenSequenceFeature: _fixed_len_sequence,
+    VarLenFeature: _var_len,
+    RaggedFeature: _ragged,
+    SparseFeature: _sparse,
+}

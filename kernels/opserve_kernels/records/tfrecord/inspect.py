@@ -1,0 +1,115 @@
+"""What is in a data set: its keys, their statistics, and a spec that parses every record."""
+
+from typing import Any
+
+from opserve_kernels.records.examples.cells import BYTES_LIST, FLOAT_LIST, NO_KIND
+from opserve_kernels.records.examples.keys import Key, KeyTable
+from opserve_kernels.records.examples.scan import KIND_NAMES, Column, Columns
+from opserve_kernels.records.tfrecord.read import DataSet, Files, Progress
+from opserve_kernels.records.tfrecord.summaries import BytesSummary, Extremes, NumberSummary
+from opserve_schema import budget
+from opserve_schema.errors import DataLoss, brief
+from opserve_schema.ops.examples import Spec
+from opserve_schema.records.features import SECTIONS
+from opserve_schema.records.tfrecord import FeatureStats, Report
+
+
+class _KeySummary:
+    def __init__(self, key: Key) -> None:
+        self.key = key
+        self.present = 0
+        self.lengths, self.steps = Extremes(), Extremes()
+        self.by_kind: dict[int, Any] = {}
+
+    def add(self, column: Column) -> None:
+        cells = column.cells
+        if column.lists is None:
+            cells = cells.where(cells.kinds != NO_KIND)
+        else:
+            self.steps.add(column.lists.counts)
+        self.present += len((column.lists or cells).records)
+        self.lengths.add(cells.counts)
+        for kind in column.kinds():
+            if kind not in self.by_kind:
+                self.by_kind[kind] = (
+                    BytesSummary() if kind == BYTES_LIST else NumberSummary(kind == FLOAT_LIST)
+                )
+            self.by_kind[kind].add(column.by_kind[kind])
+
+    def stats(self) -> FeatureStats:
+        """With mixed kinds, the statistics are those of the first."""
+        fields: dict[str, Any] = {"dtype": None}
+        for kind, summary in list(self.by_kind.items())[:1]:
+            fields = {"dtype": KIND_NAMES[kind], **summary.fields()}
+        return FeatureStats(
+            present=self.present, min_length=self.lengths.least or 0,
+            max_length=self.lengths.most or 0, min_steps=self.steps.least,
+            max_steps=self.steps.most, **fields,
+        )  # fmt: skip
+
+    def spec(self, records: int) -> dict[str, Any]:
+        (dtype,) = map(KIND_NAMES.get, self.by_kind)
+        length, everywhere = self.lengths.most, self.present == records
+        fixed = {"dtype": dtype, "shape": [] if length == 1 else [length]}
+        if self.lengths.least == length and self.key.in_list and length:
+            return {"type": "fixed_len_sequence", **fixed, "allow_missing": not everywhere}
+        if self.lengths.least == length and not self.key.in_list and everywhere:
+            return {"type": "fixed_len", **fixed}
+        return {"type": "ragged", "dtype": dtype}
+
+
+def inspect_tfrecord(
+    files: Files, *, salvage: bool = False, progress: Progress | None = None
+) -> Report:
+    """Reads every record once. `progress` is told the size of each read from a file."""
+    data_set, table = DataSet(files, salvage, progress), KeyTable(is_open=True)
+    summaries: dict[Key, _KeySummary] = {}
+    records, not_examples, has_content = 0, None, False
+    for block in data_set:
+        records += len(block)
+        if not_examples:
+            continue
+        with budget.scratch():
+            try:
+                columns = Columns(block, table)
+            except DataLoss as error:
+                not_examples = error.reason
+                continue
+            for column in columns:
+                if column.key not in summaries:
+                    summaries[column.key] = _KeySummary(column.key)
+                summaries[column.key].add(column)
+            has_content = has_content or columns.hold_only_unknown_fields()
+    if has_content and not summaries:
+        not_examples = not_examples or "no record has a feature"
+    kept = [] if not_examples else [summaries[key] for key in sorted(summaries)]
+    return _report(data_set, records, kept, not_examples)
+
+
+def _report(
+    data_set: DataSet, records: int, summaries: list[_KeySummary], not_examples: str | None
+) -> Report:
+    stats: tuple[dict[str, FeatureStats], ...] = ({}, {})
+    spec = Spec(features={}, feature_lists={})
+    skipped, notes = [], [*data_set.damage, *filter(None, [not_examples])]
+    for summary in summaries:
+        name, in_list = summary.key
+        stats[in_list][name] = summary.stats()
+        if len(summary.by_kind) == 1:
+            spec[SECTIONS[in_list]][name] = summary.spec(records)
+            continue
+        skipped.append(name)
+        kinds = " and ".join(KIND_NAMES[kind] for kind in summary.by_kind)
+        notes.append(f"{brief(name)} is left out of the spec: it has {kinds or 'no'} values")
+    compression, *others = data_set.compressions
+    return Report(
+        records=records,
+        compression="mixed" if others else compression,
+        kind="other" if not_examples else "sequence_example" if stats[True] else "example",
+        features=stats[False],
+        feature_lists=stats[True],
+        spec=spec,
+        skipped=skipped,
+        dropped_bytes=data_set.dropped_bytes,
+        notes=notes,
+    )

@@ -1,0 +1,29 @@
+"""Writes TFRecord files that TensorFlow reads."""
+
+from collections.abc import Iterable
+from typing import get_args
+
+from opserve_host.outputs import compression_for, finished_file
+from opserve_kernels.records.tfrecord.frames import frame
+from opserve_schema.errors import InvalidArgument, not_one_of
+from opserve_schema.records.tfrecord import Compression, PathLike
+
+
+def write_tfrecord(
+    path: PathLike, records: Iterable[bytes], *, compression: Compression | None = None
+) -> int:
+    """Writes `records` and returns their count. By default, .gz and .zlib names are compressed."""
+    chosen = (compression or compression_for(path)).lower()
+    if chosen not in get_args(Compression):
+        raise not_one_of(compression, get_args(Compression), "compression")
+    count = 0
+    with finished_file(path, chosen) as file:
+        for record in records:
+            if not isinstance(record, bytes | bytearray | memoryview):
+                raise InvalidArgument(
+                    f"must be bytes, got {type(record).__name__}; encode_examples makes records",
+                    f"records[{count}]",
+                )
+            file.write(frame(bytes(record)))
+            count += 1
+    return count

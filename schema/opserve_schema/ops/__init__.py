@@ -1,0 +1,1 @@
+"""What each op means: a file for each family, and `table.py`, which lists them all."""

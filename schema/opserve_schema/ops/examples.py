@@ -1,0 +1,246 @@
+"""The ops on serialized tf.train.Example and SequenceExample records."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from itertools import chain
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from opserve_schema import budget
+from opserve_schema.errors import InvalidArgument, brief, within
+from opserve_schema.model import Converted, Flag, Output, field, model, reader, source_reader
+from opserve_schema.ops.op import Op
+from opserve_schema.records.features import (
+    Feature,
+    Key,
+    Padded,
+    Ragged,
+    Sparse,
+    read_key,
+    read_kind,
+    read_spec,
+)
+from opserve_schema.records.rows import Row, each_feature, print_rows, read_rows
+from opserve_schema.tensors import forms
+from opserve_schema.tensors.dtypes import (
+    BYTES,
+    NAMES,
+    Array,
+    DType,
+    content_size,
+    from_base64,
+    to_base64,
+)
+from opserve_schema.tensors.json_writer import Printed
+from opserve_schema.tensors.tensor import Sources, read_tensor
+from opserve_schema.tensors.values import read_bytes
+from opserve_schema.tensors.wire import Style
+
+# label = 7 and score = 0.5
+_RECORD = "CiMKDgoFbGFiZWwSBRoDCgEHChEKBXNjb3JlEggSBgoEAAAAPw=="
+
+
+def read_records(given: Any, sources: Sources) -> Array:
+    """A 1-D array of `bytes`. A string in a list is base64."""
+    if isinstance(given, dict) or hasattr(given, "__array__"):
+        array = np.asarray(read_tensor(given, sources))
+        if array.ndim != 1 or (array.dtype != BYTES and array.size):
+            raise InvalidArgument(
+                f"must be a 1-D bytes tensor, got {NAMES[array.dtype]} {list(array.shape)}"
+            )
+        return array.astype(BYTES, copy=False)
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InvalidArgument(f"must be a list of records, got {brief(given)}; put one in a list")
+    records = list(given)
+    budget.spend_on([len(records)], budget.OBJECT_BYTES)
+    if set(map(type, records)) != {bytes}:
+        for index, record in enumerate(records):
+            try:
+                records[index] = (from_base64 if isinstance(record, str) else read_bytes)(record)
+            except InvalidArgument as error:
+                raise InvalidArgument(error.reason, f"[{index}]") from None
+    return np.fromiter(records, BYTES, len(records))
+
+
+class BytesKey(str):
+    """A key that was given as bytes. As in TensorFlow, its result is found under those bytes."""
+
+
+def _read_specs(given: Any, sources: Sources, in_list: bool) -> dict[str, Feature]:
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"must map keys to specs, got {brief(given)}")
+    budget.check("max_tensors", len(given), "features")
+    specs = {}
+    for key, spec in given.items():
+        if isinstance(spec, Feature) and type(key) is str and not in_list:
+            specs[key] = spec
+            continue
+        with within(name := read_key(key)):
+            if name in specs or (name != key and name in given):
+                raise InvalidArgument("is given twice, as text and as bytes")
+            specs[key if name == key else BytesKey(name)] = read_spec(spec, sources, in_list)
+    return specs
+
+
+class Spec(dict[str, Any]):
+    """`{"features": ..., "feature_lists": ...}`. Pass it whole in place of `features`."""
+
+    @property
+    def features(self) -> Any:
+        return self["features"]
+
+    @property
+    def feature_lists(self) -> Any:
+        return self["feature_lists"]
+
+
+def _read_features(given: Any, sources: Sources) -> Any:
+    return given if isinstance(given, Spec) else _read_specs(given, sources, in_list=False)
+
+
+def _read_parsed(given: dict[str, Any], sources: Sources) -> Any:
+    if "dtype" in given:
+        return read_tensor(given, sources)
+    parts: dict[str, Any] = {
+        name: [read_tensor(splits, sources) for splits in part]
+        if isinstance(part, list)
+        else read_tensor(part, sources)
+        for name, part in given.items()
+    }
+    return (Padded if "lengths" in parts else Sparse if "indices" in parts else Ragged)(**parts)
+
+
+RecordsField = Annotated[
+    Converted[Iterable[bytes] | Array, Array], source_reader(read_records, forms.Records)
+]
+_Specs = Converted[Mapping[str, Any] | None, dict[str, Feature]]
+_SPECS_FORM = dict[str, forms.FeatureSpec]
+_Parsed = Annotated[Any, source_reader(_read_parsed, forms.TensorObject | Padded | Sparse | Ragged)]
+_RECORDS = "Serialized Examples or SequenceExamples."
+
+
+@dataclass(frozen=True)
+class Batch:
+    """For each key, an array, `Padded`, `Sparse` or `Ragged`, according to its spec."""
+
+    features: dict[str, _Parsed]
+    feature_lists: dict[str, _Parsed]
+
+
+@model
+class ParseExamples(Op[Batch]):
+    """Parses records into tensors, as tf.io.parse_example and parse_sequence_example do."""
+
+    name = "parse_examples"
+    path = "/v1/examples/parse"
+    tensors = ()
+    other_tensors = ("records",)
+    reply_key = None
+    example: ClassVar[dict[str, Any]] = {
+        "records": [_RECORD],
+        "features": {"label": {"dtype": "int64"}, "score": {"type": "ragged", "dtype": "float32"}},
+    }
+
+    records: RecordsField = field(_RECORDS)
+    features: Annotated[_Specs, source_reader(_read_features, _SPECS_FORM, optional=True)] = field(
+        "Specs for an Example's features, or a SequenceExample's context.", default=None
+    )
+    feature_lists: Annotated[
+        _Specs, source_reader(lambda *given: _read_specs(*given, in_list=True), _SPECS_FORM, True)
+    ] = field("Specs for a SequenceExample's feature lists.", default=None)
+
+    def check(self) -> None:
+        if isinstance(whole := self.features, Spec):
+            if self.feature_lists is not None:
+                raise InvalidArgument("cannot go with a whole spec in features", "feature_lists")
+            parts = ParseExamples([], **whole)
+            self.features, self.feature_lists = parts.features, parts.feature_lists
+        if self.features is None and self.feature_lists is None:
+            raise InvalidArgument("is required, unless feature_lists is given", "features")
+        self.features, self.feature_lists = self.features or {}, self.feature_lists or {}
+        budget.check("max_tensors", len(self.features) + len(self.feature_lists), "features")
+
+    def keyed_as_given(self, batch: Batch) -> Batch:
+        for specs, results in zip(
+            (self.features, self.feature_lists), vars(batch).values(), strict=True
+        ):
+            if BytesKey in map(type, specs):
+                for key in specs:
+                    results[key.encode() if type(key) is BytesKey else key] = results.pop(key)
+        return batch
+
+    def read_reply(self, reply: Any, sources: Sources) -> Batch:
+        return self.keyed_as_given(super().read_reply(reply, sources))
+
+
+_Rows = Annotated[list[Row], source_reader(read_rows, list[forms.Example])]
+
+
+@model
+class DecodeExamples(Op[_Rows]):
+    """Every feature of each record as plain lists, with no spec needed."""
+
+    name = "decode_examples"
+    path = "/v1/examples/decode"
+    tensors = ()
+    other_tensors = ("records",)
+    reply_key = "examples"
+    example: ClassVar[dict[str, Any]] = {"records": [_RECORD]}
+
+    records: RecordsField = field(_RECORDS)
+
+    def reply(self, result: list[Row], style: Style) -> Any:
+        sizes = [len(next(iter(feature.values()), ())) for feature in each_feature(result)]
+        budget.check("max_reply_values", sum(sizes), "values in JSON")
+        budget.check(
+            "max_json_containers", 2 * (len(result) + len(sizes)), "JSON lists and objects"
+        )
+        budget.spend_on([sum(sizes)], budget.OBJECT_BYTES)
+        rows = print_rows(result, style.int64_as_string, content_size(self.records), b",")
+        return {"examples": Printed.of(chain([b"["], rows, [b"]"]))}
+
+
+@model
+class EncodeExamples(
+    Op[Annotated[list[bytes], reader(lambda given: list(map(from_base64, given)), list[str])]]
+):
+    """The inverse of decode_examples. A plain value or list also serves as a feature."""
+
+    name = "encode_examples"
+    path = "/v1/examples/encode"
+    tensors = ()
+    reply_key = "records"
+    example: ClassVar[dict[str, Any]] = {"examples": [{"features": {"label": 7, "score": [0.5]}}]}
+
+    examples: Annotated[
+        Converted[Sequence[Mapping[str, Any]], list[Row]],
+        source_reader(read_rows, list[forms.Example]),
+    ] = field("Each has `features`, `feature_lists` or both.")
+
+    def reply(self, result: list[bytes], style: Style) -> Any:
+        budget.spend(memory=3 * sum(map(len, result)))  # its base64, and that again in the reply
+        return {"records": list(map(to_base64, result))}
+
+
+@model
+class HasFeature(Op[Output]):
+    """A bool for each record: whether it has the key, and of the kind if one is given."""
+
+    name = "has_feature"
+    path = "/v1/examples/has"
+    tensors = ()
+    other_tensors = ("records",)
+    example: ClassVar[dict[str, Any]] = {"records": [_RECORD], "key": "label", "dtype": "int64"}
+
+    records: RecordsField = field(_RECORDS)
+    key: Key = field("A key that is there counts even if it has no kind.")
+    dtype: Annotated[
+        Converted[Any, DType | None], reader(read_kind, forms.KindName, optional=True)
+    ] = field("The kind that the feature must have.", default=None)
+    _: KW_ONLY
+    feature_list: Flag = field("Look among the feature lists.", default=False)
+
+    def check(self) -> None:
+        if self.feature_list and self.dtype is not None:
+            raise InvalidArgument("cannot go with feature_list, whose steps may differ", "dtype")

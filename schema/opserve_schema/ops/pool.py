@@ -1,0 +1,59 @@
+"""Pooling: convolution's windows, without weights."""
+
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar, Literal
+
+from opserve_schema.errors import InvalidArgument
+from opserve_schema.model import Flag, Output, field, model
+from opserve_schema.ops.op import FLOATS, Op, Tensor
+from opserve_schema.ops.window import (
+    Geometry,
+    OptionalPerAxis,
+    WindowAttributes,
+    per_spatial_axis,
+    place_windows,
+)
+
+
+@model
+class Pool(WindowAttributes, Op[Output]):
+    """The largest or the mean value of each window. Padding is never counted."""
+
+    name = "pool"
+    path = "/v1/pool"
+    kinds = FLOATS
+    example: ClassVar[dict[str, Any]] = {
+        "input": [[[1], [5], [2], [4]]],
+        "mode": "max",
+        "window": 2,
+    }
+
+    input: Tensor = field("A batch, in data_format.")
+    mode: Literal["max", "avg"] = field("NaN propagates in both.")
+    window: OptionalPerAxis = field("All of each spatial axis by default.", default=None)
+    _: KW_ONLY
+    strides: OptionalPerAxis = field("The window by default.", default=None)
+    ceil_mode: Flag = field("Keep a last, partial window, as PyTorch does.", default=False)
+
+    def check(self) -> None:
+        shape = self.input.shape
+        layout = self.layout_of(shape, "input")
+        pads = self.stated_pads(layout)
+        if 0 in shape[1:]:
+            raise InvalidArgument(f"has shape {list(shape)}; only the batch may be empty", "input")
+        sizes, channels = shape[layout.spatial], shape[layout.channel_axis]
+        windows = per_spatial_axis(sizes if self.window is None else self.window, layout, "window")
+        strides = per_spatial_axis(
+            windows if self.strides is None else self.strides, layout, "strides"
+        )
+        undilated = (1,) * len(sizes)
+        axes = place_windows(sizes, windows, strides, undilated, pads, "window", self.ceil_mode)
+        for letter, axis in zip(layout.letters, axes, strict=True):
+            last_start = (axis.out - 1) * axis.stride - axis.before
+            if axis.before >= axis.window or last_start >= axis.size:
+                raise InvalidArgument(
+                    f"along {letter}, pads of {axis.before} and {axis.after} leave a window of "
+                    f"{axis.window} wholly in padding; keep them below the window",
+                    "paddings" if self.paddings is not None else "explicit_paddings",
+                )
+        self.geometry = Geometry(layout, shape[0], channels, channels, channels, axes)

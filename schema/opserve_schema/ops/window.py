@@ -1,0 +1,282 @@
+"""The padding and layout rules that convolution and pooling share."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from pydantic import PositiveInt
+
+from opserve_schema.errors import InvalidArgument, brief, within
+from opserve_schema.model import Converted, Ints, Size, field, model, reader
+from opserve_schema.tensors import forms
+from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.tensor import as_plain, read_integer, read_integers
+
+DataFormat = Literal["NWC", "NCW", "NLC", "NCL", "NHWC", "NCHW", "NDHWC", "NCDHW"]
+Pair = tuple[int, int]
+PerAxis = int | tuple[int, ...]
+Paddings = PerAxis | tuple[Pair, ...]
+
+
+class Axis(NamedTuple):
+    """One spatial axis, with every spelling resolved."""
+
+    size: int
+    window: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    out: int
+
+    @property
+    def extent(self) -> int:
+        """The input positions that one window spans."""
+        return (self.window - 1) * self.dilation + 1
+
+
+class Layout(NamedTuple):
+    """Where the channel and spatial axes of an input are."""
+
+    spatial_rank: int
+    channels_first: bool
+
+    @property
+    def letters(self) -> str:
+        return "DHW"[-self.spatial_rank :]
+
+    @property
+    def name(self) -> str:
+        return f"NC{self.letters}" if self.channels_first else f"N{self.letters}C"
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.channels_first else self.spatial_rank + 1
+
+    @property
+    def spatial(self) -> slice:
+        return slice(2, None) if self.channels_first else slice(1, -1)
+
+    @property
+    def other(self) -> "Layout":
+        return Layout(self.spatial_rank, not self.channels_first)
+
+    def shape(self, batch: int, sizes: Sequence[int], channels: int) -> Shape:
+        return (batch, channels, *sizes) if self.channels_first else (batch, *sizes, channels)
+
+
+class Geometry(NamedTuple):
+    """A checked convolution or pooling: all that a kernel needs to know of shapes."""
+
+    layout: Layout
+    batch: int
+    in_channels: int
+    out_channels: int
+    groups: int
+    axes: tuple[Axis, ...]
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.layout.shape(self.batch, [axis.size for axis in self.axes], self.in_channels)
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.layout.shape(self.batch, [axis.out for axis in self.axes], self.out_channels)
+
+
+def read_per_axis(given: Any) -> PerAxis:
+    if isinstance(given := as_plain(given), list | tuple):
+        return read_integers(given, minimum=1)
+    return read_integer(given, minimum=1)
+
+
+def _read_padding_name(given: Any) -> str:
+    names = get_args(forms.PaddingName)
+    if isinstance(given, str) and given in names:
+        return given
+    upper = given.strip().upper() if isinstance(given, str) else None
+    advice = f"write {upper}" if upper in names else "use SAME, VALID or EXPLICIT"
+    if upper is None:
+        advice += ", or put numbers in paddings"
+    raise InvalidArgument(f"{brief(given)} is not an allowed padding type; {advice}")
+
+
+def _read_paddings(given: Any) -> Paddings:
+    if not isinstance(given := as_plain(given), list | tuple):
+        return read_integer(given)
+    if not given or not isinstance(as_plain(given[0]), list | tuple):
+        return read_integers(given)
+    pairs = []
+    for index, entry in enumerate(given):
+        with within(index):
+            pair = read_integers(entry)
+            if len(pair) != 2:
+                raise InvalidArgument(f"must be [before, after], got {brief(pair)}")
+        pairs.append((pair[0], pair[1]))
+    return tuple(pairs)
+
+
+_PER_AXIS_FORM = PositiveInt | list[PositiveInt]
+PerAxisField = Annotated[Converted[int | Ints, PerAxis], reader(read_per_axis, _PER_AXIS_FORM)]
+OptionalPerAxis = Annotated[
+    Converted[int | Ints | None, PerAxis | None],
+    reader(read_per_axis, _PER_AXIS_FORM, optional=True),
+]
+
+
+@model
+class WindowAttributes:
+    """The fields that say how an input is laid out and padded."""
+
+    _: KW_ONLY
+    padding: Annotated[
+        forms.PaddingName | None, reader(_read_padding_name, forms.PaddingName, optional=True)
+    ] = field("TensorFlow's padding type. VALID unless `paddings` is given.", default=None)
+    explicit_paddings: Annotated[
+        Converted[Ints, tuple[int, ...]], reader(read_integers, list[Size])
+    ] = field("With EXPLICIT: before and after for every axis, in data_format order.", default=())
+    paddings: Annotated[
+        Converted[int | Ints | Sequence[Ints] | None, Paddings | None],
+        reader(_read_paddings, Size | list[Size] | list[list[Size]], optional=True),
+    ] = field(
+        "As in Paddle and PyTorch: one number, one per spatial axis, or [before, after] pairs.",
+        default=None,
+    )
+    data_format: DataFormat | None = field("Channels last by default.", default=None)
+
+    def layout_of(self, shape: Shape, name: str) -> Layout:
+        if not 3 <= len(shape) <= 5:
+            raise InvalidArgument(
+                f"has shape {list(shape)}, but needs 3 to 5 axes: batch, channels and "
+                "1 to 3 spatial ones",
+                name,
+            )
+        layout = Layout(len(shape) - 2, (self.data_format or "").startswith("NC"))
+        if self.data_format and len(self.data_format) != len(shape):
+            raise InvalidArgument(
+                f"{self.data_format} has {len(self.data_format)} axes, but {name} has "
+                f"{len(shape)}; that would be {layout.name}",
+                "data_format",
+            )
+        return layout
+
+    def stated_pads(self, layout: Layout) -> tuple[Pair, ...] | None:
+        """Before and after for each spatial axis. None for SAME, which depends on sizes."""
+        if self.paddings is not None:
+            if self.padding or self.explicit_paddings:
+                other = "padding" if self.padding else "explicit_paddings"
+                raise InvalidArgument(f"cannot go with {other}; give one of them", "paddings")
+            return _numeric_pads(self.paddings, layout)
+        flat, needed = self.explicit_paddings, 2 * (layout.spatial_rank + 2)
+        if self.padding != "EXPLICIT":
+            if flat:
+                raise InvalidArgument(
+                    f"must be empty when padding is {self.padding or 'VALID'}, got {len(flat)} "
+                    "values; set padding to EXPLICIT to use them",
+                    "explicit_paddings",
+                )
+            return None if self.padding == "SAME" else ((0, 0),) * layout.spatial_rank
+        with within("explicit_paddings"):
+            if len(flat) != needed:
+                raise InvalidArgument(
+                    f"must contain {needed} values, before and after for each axis of "
+                    f"{layout.name}, but got {len(flat)}"
+                )
+            _check_nonnegative(flat)
+            return _spatial_entries(tuple(zip(flat[::2], flat[1::2], strict=True)), (0, 0), layout)
+
+
+def _numeric_pads(paddings: Any, layout: Layout) -> tuple[Pair, ...]:
+    rank = layout.spatial_rank
+    entries: Any = (paddings,) * rank if isinstance(paddings, int) else paddings
+    paired = bool(entries) and isinstance(entries[0], tuple)
+    with within("paddings"):
+        if not paired and len(entries) == 2 * rank:
+            pairs = ", ".join(f"[{letter} before, {letter} after]" for letter in layout.letters)
+            raise InvalidArgument(
+                f"a flat list of {2 * rank} values is ambiguous, as Paddle, ONNX and PyTorch's "
+                f"F.pad each read it in another order; write pairs: [{pairs}]"
+            )
+        if len(entries) != rank and not (paired and len(entries) == rank + 2):
+            raise InvalidArgument(
+                f"needs an entry for each of the {rank} spatial axes, or a pair for each of "
+                f"all {rank + 2}, but got {len(entries)}"
+            )
+        _check_nonnegative(entries)
+        if not paired:
+            return tuple((pad, pad) for pad in entries)
+        return entries if len(entries) == rank else _spatial_entries(entries, (0, 0), layout)
+
+
+def _check_nonnegative(entries: Sequence[int | Pair]) -> None:
+    for index, entry in enumerate(entries):
+        if (min(entry) if isinstance(entry, tuple) else entry) < 0:
+            raise InvalidArgument(f"must be nonnegative, but index {index} is {brief(entry)}")
+
+
+def _spatial_entries(entries: tuple[Any, ...], neutral: object, layout: Layout) -> tuple[Any, ...]:
+    """The spatial part of a full-rank list, whose batch and channel entries must do nothing."""
+
+    def fits(candidate: Layout) -> bool:
+        return bool(entries[0] == entries[candidate.channel_axis] == neutral)
+
+    if fits(layout):
+        return entries[layout.spatial]
+    hint = f"; the list fits data_format {layout.other.name}" if fits(layout.other) else ""
+    raise InvalidArgument(
+        f"does not apply to the batch or depth axis, so in {layout.name} both entries must be "
+        f"{brief(neutral)}, got {brief(entries[0])} and {brief(entries[layout.channel_axis])}{hint}"
+    )
+
+
+def per_spatial_axis(value: PerAxis, layout: Layout, name: str) -> tuple[int, ...]:
+    rank = layout.spatial_rank
+    if isinstance(value, int):
+        return (value,) * rank
+    if len(value) == rank:
+        return value
+    with within(name):
+        if len(value) == rank + 2:
+            return _spatial_entries(value, 1, layout)
+        raise InvalidArgument(
+            f"needs one integer, {rank} (one per spatial axis) or {rank + 2} (one per axis of "
+            f"{layout.name}), but got a list of {len(value)}"
+        )
+
+
+def place_windows(
+    sizes: Shape,
+    windows: Shape,
+    strides: Shape,
+    dilations: Shape,
+    pads: tuple[Pair, ...] | None,
+    name: str,
+    ceil_mode: bool = False,
+) -> tuple[Axis, ...]:
+    """The shape rule. `pads` is None for SAME, and `name` is the field that holds the windows."""
+    axes = []
+    for index, (size, window, stride, dilation) in enumerate(
+        zip(sizes, windows, strides, dilations, strict=True)
+    ):
+        extent = (window - 1) * dilation + 1
+        before, after = pads[index] if pads else _same_pads(size, extent, stride)
+        slack = before + size + after - extent
+        out = (-(-slack // stride) if ceil_mode else slack // stride) + 1
+        if ceil_mode and slack % stride and (out - 1) * stride >= before + size:
+            out -= 1  # as in PyTorch, the extra window must start before the trailing padding
+        if pads is None:
+            out = -(-size // stride)
+        elif out < 1:
+            dilated = f" ({window} at dilation {dilation})" if extent != window else ""
+            raise InvalidArgument(
+                f"spans {extent}{dilated} along {'DHW'[index - len(sizes)]}, but the padded input "
+                f"has only {before + size + after}; add padding or use a smaller {name}",
+                name,
+            )
+        axes.append(Axis(size, window, stride, dilation, before, after, out))
+    return tuple(axes)
+
+
+def _same_pads(size: int, extent: int, stride: int) -> Pair:
+    total = max((-(-size // stride) - 1) * stride + extent - size, 0)
+    return total // 2, total - total // 2

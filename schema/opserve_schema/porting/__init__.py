@@ -1,0 +1,1 @@
+"""A layer described in words, and in the code of other frameworks."""

@@ -1,0 +1,1 @@
+"""Specs for tf.Example features, and reports on TFRecord files."""

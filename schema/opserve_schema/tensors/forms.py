@@ -1,0 +1,87 @@
+"""The JSON forms of tensors and errors, as OpenAPI shows them. `tensor.py` does the reading."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import ConfigDict, Field, NonNegativeInt, WithJsonSchema, with_config
+from typing_extensions import TypeAliasType, TypedDict
+
+from opserve_schema import errors
+from opserve_schema.tensors import dtypes
+
+_CLOSED = ConfigDict(extra="forbid")
+
+DTypeName = TypeAliasType(
+    "DTypeName", Annotated[str, WithJsonSchema({"type": "string", "enum": list(dtypes.BY_NAME)})]
+)
+
+
+@with_config(_CLOSED)
+class Base64(TypedDict):
+    """Bytes that are not valid UTF-8."""
+
+    b64: str
+
+
+Data = TypeAliasType("Data", float | bool | str | Base64 | list[Any])
+
+
+@with_config(_CLOSED)
+class TensorObject(TypedDict):
+    """Values come as `data`, as `b64`, as `offset` and `size` in a binary body, or by `sha256`."""
+
+    dtype: DTypeName
+    shape: NotRequired[list[NonNegativeInt]]
+    data: NotRequired[Data]
+    b64: NotRequired[str]
+    offset: NotRequired[NonNegativeInt]
+    size: NotRequired[NonNegativeInt]
+    sha256: NotRequired[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
+
+
+Reference = TypedDict("Reference", {"from": str})
+TensorForm = TypeAliasType("TensorForm", TensorObject | Data | Reference)
+PaddingName = Literal["SAME", "VALID", "EXPLICIT"]
+KindName = Literal["int64", "float32", "bytes"]
+Decoding = Literal["raw", "base64", "tensor"]
+ByteOrder = Literal["little", "big"]
+PartitionName = Literal[
+    "row_lengths", "row_splits", "row_starts", "row_limits", "value_rowids", "uniform_row_length"
+]
+Records = TypeAliasType("Records", list[str | Base64] | TensorObject | Reference)
+
+
+@with_config(_CLOSED)
+class FeatureSpec(TypedDict):
+    """How to parse one key. Each `type` takes only some of the fields."""
+
+    dtype: DTypeName
+    type: NotRequired[Literal["fixed_len", "fixed_len_sequence", "var_len", "ragged", "sparse"]]
+    shape: NotRequired[list[int]]
+    default: NotRequired[TensorForm]
+    decode: NotRequired[Decoding]
+    byte_order: NotRequired[ByteOrder]
+    allow_missing: NotRequired[bool]
+    value_key: NotRequired[str]
+    partitions: NotRequired[list[dict[PartitionName, str | int]]]
+    index_key: NotRequired[str | list[str]]
+    size: NotRequired[int | list[int]]
+
+
+Feature = TypeAliasType("Feature", dict[KindName, list[float | str | Base64]] | Data)
+
+
+@with_config(_CLOSED)
+class Example(TypedDict, total=False):
+    """An Example or SequenceExample. A feature is `{kind: values}`, or `{}` with no kind."""
+
+    features: dict[str, Feature]
+    feature_lists: dict[str, list[Feature]]
+
+
+class Error(TypedDict):
+    """Every failure. `missing` lists the digests behind a `not_cached`."""
+
+    error: str
+    code: Annotated[str, WithJsonSchema({"type": "string", "enum": list(errors.BY_CODE)})]
+    field: NotRequired[str]
+    missing: NotRequired[list[str]]
