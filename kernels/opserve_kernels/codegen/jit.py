@@ -81,12 +81,12 @@ wide: Callable[[Any], int] = cast(Any, np.int64)
 # Kernels allocate nothing, so they need not count references, which slowed the scanner.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
 _HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
-_compiling = threading.RLock()
+no_fork = threading.RLock()
 if hasattr(os, "register_at_fork"):  # a child would inherit the compiler's locks, held by nobody
     os.register_at_fork(
-        before=_compiling.acquire,
-        after_in_parent=_compiling.release,
-        after_in_child=_compiling.release,
+        before=no_fork.acquire,
+        after_in_parent=no_fork.release,
+        after_in_child=no_fork.release,
     )
 
 
@@ -105,7 +105,7 @@ class Kernel(Generic[Arguments, Result]):
         return (self._compiled.get(dtype) or self.compile(dtype))(*args, **kwargs)
 
     def compile(self, dtype: DType | None) -> Callable[Arguments, Result]:
-        with _compiling:
+        with no_fork:
             if dtype not in self._compiled:
                 parameters = inspect.signature(self._function).parameters.values()
                 signature = tuple(_numba_type(entry.annotation, dtype) for entry in parameters)
