@@ -1,11 +1,14 @@
 """Tells a file's compression from its first bytes, and undoes it."""
 
+import functools
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from opserve_kernels.codegen.jit import no_fork
 from opserve_kernels.records.examples.protobuf import varints
 from opserve_kernels.records.tfrecord import frames
 from opserve_schema.errors import DataLoss
@@ -84,11 +87,17 @@ def unsnapped(read: Read) -> Iterator[bytes]:
 def _unsnap(data: bytes, size: int) -> bytes:
     if not 0 < size <= len(data):
         raise BrokenStream("is cut short")
-    import pyarrow as pa  # which is slow to import
-
+    pa = _pyarrow()
     with suppress(OSError, DataLoss):
         digits = int(np.argmax(np.frombuffer(data[:5], np.uint8) < 0x80)) + 1
         (length,) = varints(data[:digits])  # a block starts with its decompressed size
         if length <= _LARGEST_SNAPPY_BLOCK:
             return bytes(pa.decompress(data[:size], length, "snappy", asbytes=True))
     raise BrokenStream("is damaged")
+
+
+@functools.cache
+def _pyarrow() -> Any:
+    with no_fork:  # it is slow to import, and a child would wait for it for ever
+        import pyarrow
+    return pyarrow

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO
 
 from opserve_host.outputs import compression_for, finished_file
+from opserve_kernels.codegen.jit import no_fork
 from opserve_kernels.records.examples.cells import NO_KIND
 from opserve_kernels.records.examples.decode import to_rows
 from opserve_kernels.records.examples.keys import Key, KeyTable
@@ -142,7 +143,8 @@ class Converter:
 
     def _write_table(self, sink: IO[bytes]) -> None:
         """Takes the schema from the first block, and starts over if a later one adds to it."""
-        from opserve_kernels.records.tfrecord.arrow import write_table  # pyarrow is slow to import
+        with no_fork:  # pyarrow is slow to import, and a child would wait for it for ever
+            from opserve_kernels.records.tfrecord.arrow import write_table
 
         parquet = self._options.format == "parquet"
         batches = map(self._columns, self._blocks())
