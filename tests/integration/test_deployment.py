@@ -25,12 +25,13 @@ from tests.servers import ROOT, Server, answers, free_port, wait_until
 
 BIN = Path(sys.executable).parent
 PINS = ["--quiet", "--constraint", ROOT / "requirements/serve.txt"]
+# A checkout on the caller's path would stand in for whatever a package lacks.
+INSTALLED_ONLY = {"PYTHONPATH": str(ROOT / "tests/poison")}
 
 
-def run(*command, cwd=ROOT, **options):
-    return subprocess.run(
-        command, check=True, cwd=cwd, stdout=subprocess.PIPE, text=True, **options
-    ).stdout
+def run(*command, cwd=ROOT, **variables):
+    env = os.environ | INSTALLED_ONLY | variables
+    return subprocess.check_output(command, cwd=cwd, env=env, text=True)
 
 
 def environment(folder):
@@ -72,8 +73,8 @@ def test_the_images_commands_start_with_nothing_writable_but_a_temporary_folder(
         json.loads, re.findall(r"(?:CMD|ENTRYPOINT) (\[.*\])", (ROOT / "Dockerfile").read_text())
     )
     env = {"NUMBA_CACHE_DIR": "/proc/read-only", "HOME": "/proc", "TMPDIR": str(tmp_path)}
-    with Server([image / entry[0], *command], env) as server:
-        run(image / health[0], *health[1:], env=os.environ | {"OPSERVE_PORT": str(server.port)})
+    with Server([image / entry[0], *command], env | INSTALLED_ONLY) as server:
+        run(image / health[0], *health[1:], OPSERVE_PORT=str(server.port))
         assert "opserve" in server.http.get("/").text
     assert not list(tmp_path.iterdir())
 
@@ -82,7 +83,7 @@ def test_the_images_commands_start_with_nothing_writable_but_a_temporary_folder(
 def test_the_service_installs(image, tmp_path, kind):
     run(image / "pip", "uninstall", "--yes", "opserve")
     run(image / "pip", "install", *PINS, source(kind, "", tmp_path))
-    with Server([image / "opserve", "serve"]) as server:
+    with Server([image / "opserve", "serve"], INSTALLED_ONLY) as server:
         assert opserve.Client(server.url).round(2.5) == 2
         assert server.http.get("/static/icon.svg").status_code == 200
 
