@@ -14,18 +14,12 @@ from tests.servers import Server
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
-# Playwright drives a stock Firefox through WebDriver BiDi, which cannot emulate media features.
-NO_EMULATION = dict.fromkeys(
-    ["color_scheme", "reduced_motion", "forced_colors", "contrast"], "null"
-)
-
-
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
 def browser(request):
     with sync_playwright() as playwright:
         if request.param == "chromium":
             yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        else:
+        else:  # this channel drives a stock Firefox, through WebDriver BiDi
             program = shutil.which("firefox-esr") or shutil.which("firefox")
             yield playwright.firefox.launch(channel="moz-firefox", executable_path=program)
 
@@ -33,11 +27,11 @@ def browser(request):
 @pytest.fixture
 def page(browser):
     """Fails on a script error, a policy violation, or a request to another host."""
-    page, problems = browser.new_page(**NO_EMULATION), []
+    page, problems = browser.new_page(), []
     page.add_init_script(
         "navigator.clipboard.writeText = async (text) => { window.copied = text; }"
     )
-    page.on("pageerror", problems.append)
+    page.on("pageerror", lambda error: problems.append(error))
     page.on(
         "console", lambda message: "Content Security" in message.text and problems.append(message)
     )
