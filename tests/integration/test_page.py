@@ -9,28 +9,32 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import opserve_kernels as kernels
-from tests.servers import Server
+from tests.servers import Server, wait_until
 
 MARKUP = "<img src=x onerror=alert(1)>"
 
 
+@pytest.fixture(scope="module")
+def downloads(tmp_path_factory):
+    """Watched directly, as Playwright does not report Firefox's download of a blob."""
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="module", params=["chromium", "firefox"])
-def browser(request):
+def browser(request, downloads):
     with sync_playwright() as playwright:
         if request.param == "chromium":
-            yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+            channel, program = None, shutil.which("chromium")
         else:  # this channel drives a stock Firefox, through WebDriver BiDi
-            program = shutil.which("firefox-esr") or shutil.which("firefox")
-            yield playwright.firefox.launch(channel="moz-firefox", executable_path=program)
+            channel, program = "moz-firefox", shutil.which("firefox-esr") or shutil.which("firefox")
+        engine = playwright[request.param]
+        yield engine.launch(channel=channel, executable_path=program, downloads_path=downloads)
 
 
 @pytest.fixture
 def page(browser):
     """Fails on a script error, a policy violation, or a request to another host."""
     page, problems = browser.new_page(), []
-    page.add_init_script(
-        "navigator.clipboard.writeText = async (text) => { window.copied = text; }"
-    )
     page.on("pageerror", lambda error: problems.append(error))
     page.on(
         "console", lambda message: "Content Security" in message.text and problems.append(message)
@@ -80,12 +84,13 @@ def test_copied_code_runs(server, page):
         return page.evaluate("window.copied")
 
     page.goto(server.url)
+    page.evaluate("() => { navigator.clipboard.writeText = async (t) => { window.copied = t; }; }")
     exec(copied("Client"), defined := {})
     assert defined["y"].shape == (1, 4, 4, 16)
     assert json.loads(subprocess.check_output(["sh", "-c", copied("curl")]))["pads"] == [[0, 1]] * 2
 
 
-def test_the_sample_on_a_phone(server, page):
+def test_the_sample_on_a_phone(server, page, downloads):
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(f"{server.url}/#tfrecord")
     button(page, "Try the sample").click()
@@ -95,10 +100,16 @@ def test_the_sample_on_a_phone(server, page):
     assert (
         json.loads(page.locator("#spec pre").inner_text())["features"]["tags"]["type"] == "ragged"
     )
-    assert page.evaluate("document.documentElement.scrollWidth") == 360
-    with page.expect_download() as download:
-        button(page, "Download Parquet").click()
-    assert pq.read_table(download.value.path()).num_rows == 120
+    assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    button(page, "Download Parquet").click()
+
+    def saved():
+        return [file for file in downloads.iterdir() if file.suffix in ("", ".parquet")]
+
+    wait_until(lambda: any(file.stat().st_size for file in saved()))
+    (file,) = saved()
+    assert pq.read_table(file).num_rows == 120
+    file.unlink()
 
 
 def test_a_damaged_file_with_markup_in_it(server, page, tmp_path):
