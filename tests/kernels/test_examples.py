@@ -348,3 +348,54 @@ def test_long_values_are_printed_in_pieces(server, value):
     reply = server.http.post("/v1/examples/parse", json={"records": records, "features": spec})
     found = kernels.reshape(reply.json()["features"]["a"], [-1])
     assert found.tolist() == [b"x", value, b"y", b"", b"", b""]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [np.int64(123456789), np.nan],
+        [np.array([123456789]), np.array([0.5])],
+        [np.float64(123456789), np.nan],
+        [123456789.0, np.float32("nan")],
+        [123456789.0, None],  # a column of pandas, once its NaN is replaced
+    ],
+)
+def test_numpys_numbers_and_blanks_count_towards_a_keys_kind(api, values):
+    with pytest.raises(opserve.InvalidArgument, match=r"\[0\].features.u: 123456789 would become"):
+        encoded(api, *values)
+
+
+def test_plain_values_of_any_library_share_one_kind():
+    class Tensor:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([3, 4])
+
+    assert encoded(kernels, np.int8(1), np.longdouble(2)) == [{"float32": [1]}, {"float32": [2]}]
+    assert encoded(kernels, Tensor(), range(2)) == [{"int64": [3, 4]}, {"int64": [0, 1]}]
+    assert encoded(kernels, np.float32([]), 1) == [{"float32": []}, {"float32": [1]}]
+    assert encoded(kernels, np.int32([])) == [{"int64": []}]
+    assert encoded(kernels, np.bytes_(b"a\0"), bytearray(b"b")) == [
+        {"bytes": [b"a\0"]},
+        {"bytes": [b"b"]},
+    ]
+    with pytest.raises(opserve.InvalidArgument, match=r"\[0\].features.u: 1 does not fit bytes"):
+        encoded(kernels, np.int64(1), "a", "b")
+
+
+def test_a_section_of_none_is_missing_and_a_key_is_given_once(api):
+    assert api.encode_examples([{"features": {"u": 1}, "feature_lists": None}]) == examples(
+        {"u": 1}
+    )
+    with pytest.raises(opserve.InvalidArgument, match=r"features.u: is given twice"):
+        api.encode_examples([{"features": {"u": 1, b"u": 2}}])
+
+
+def test_long_lists_of_numbers_are_printed_in_order(server):
+    row = {"features": {"f": np.arange(150_000) / 2, "n": np.arange(150_000), "short": 0.5}}
+    records = [base64.b64encode(r).decode() for r in kernels.encode_examples([row])]
+    reply = server.http.post("/v1/examples/decode?int64=string", json={"records": records})
+    assert reply.json()["examples"][0]["features"] == {
+        "f": {"float32": [n / 2 for n in range(150_000)]},
+        "n": {"int64": list(map(str, range(150_000)))},
+        "short": {"float32": [0.5]},
+    }

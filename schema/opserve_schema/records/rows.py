@@ -13,10 +13,11 @@ from opserve_schema.errors import InvalidArgument, brief, join_path, not_one_of,
 from opserve_schema.records.features import KINDS, SECTIONS, read_key
 from opserve_schema.tensors.dtypes import BY_NAME, SLICE
 from opserve_schema.tensors.json_writer import PIECE_BYTES, bytes_form, print_array, print_plain
-from opserve_schema.tensors.tensor import Sources
+from opserve_schema.tensors.tensor import Sources, as_array
 from opserve_schema.tensors.values import Values, natural_dtype
 
-_FLOATS = "floats"  # NumPy's, which become float32 though nobody said so
+_KIND_OF_EMPTY = {"f": "float32", "i": "int64", "u": "int64"}
+_FOREIGN = np.generic, bytearray, memoryview
 
 Row: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[Any, ...]  # the index, section and key, and in a feature list the step
@@ -38,6 +39,7 @@ class _RowReader:
     def __init__(self, infinities_are_overflow: bool) -> None:
         self._infinities_are_overflow = infinities_are_overflow
         self._pending: dict[Place, list[tuple[Place, list[Any], Row]]] = defaultdict(list)
+        self._with_none: set[Place] = set()
 
     def read_row(self, index: int, given: object) -> Row:
         if not isinstance(given, Mapping):
@@ -47,15 +49,20 @@ class _RowReader:
             if section not in SECTIONS:
                 reason = not_one_of(section, SECTIONS).reason
                 raise _fault(f'{reason} (keys go inside {{"features": {{...}}}})', (index,))
+            if entries is None:
+                continue
             if not isinstance(entries, Mapping):
                 raise _fault(f"must map keys to values, got {brief(entries)}", (index, section))
             budget.spend_on([len(entries)], 8 * budget.OBJECT_BYTES)
             read = self._read_feature if section == "features" else self._read_steps
-            row[section] = {
-                read_key(key): read((index, section, read_key(key)), value)
-                for key, value in entries.items()
-                if value is not None
-            }
+            features = row[section] = {}
+            for key, value in entries.items():
+                if (name := read_key(key)) in features:
+                    raise _fault("is given twice, as text and as bytes", (index, section, name))
+                if value is None:
+                    self._with_none.add((section, name))
+                else:
+                    features[name] = read((index, section, name), value)
         return row
 
     def _read_steps(self, place: Place, given: object) -> list[Row]:
@@ -68,6 +75,7 @@ class _RowReader:
         feature: Row = {}
         kind = None
         if given is None:
+            self._with_none.add(place[1:3])
             return feature
         if isinstance(given, dict) and given.keys() != {"b64"}:
             if not given:
@@ -76,10 +84,13 @@ class _RowReader:
             if others or kind not in KINDS:
                 found = brief([kind, *dict(others[:10])])
                 raise _fault(f"must have one of int64, float32 or bytes, got {found}", place)
-        if isinstance(given, np.ndarray | np.generic):
-            kind = kind or {"f": _FLOATS, "i": "int64", "u": "int64"}.get(given.dtype.kind)
-            given = given.ravel().tolist()
-        values = list(given) if isinstance(given, list | tuple) else [given]
+        if hasattr(given, "__array__") and not isinstance(given, np.generic):
+            if not isinstance(array := given, np.ndarray):
+                with within(*place):
+                    array = as_array(given)
+            if not (given := array.ravel().tolist()):
+                kind = kind or _KIND_OF_EMPTY.get(array.dtype.kind)
+        values = list(given) if isinstance(given, list | tuple | range) else [given]
         if not values and kind is None:
             raise _fault('a plain [] has no kind; write {"int64": []}, or {} for no kind', place)
         self._pending[*place[1:3], kind].append((place, values, feature))
@@ -88,13 +99,10 @@ class _RowReader:
     def convert_values(self) -> None:
         for (section, key, kind), features in self._pending.items():
             flat = self._values(list(chain.from_iterable(values for _, values, _ in features)))
-            if kind is None:
-                floats_nearby = {(section, key, "float32"), (section, key, _FLOATS)}
-                natural = natural_dtype(
-                    [flat], "fO" if floats_nearby & self._pending.keys() else "ifO"
-                )
-                kind = {"f": _FLOATS, "O": "bytes"}.get(natural.kind, "int64")
-            inferred, kind = kind == _FLOATS, "float32" if kind == _FLOATS else kind
+            if inferred := kind is None:
+                floats_nearby = (section, key, "float32") in self._pending
+                natural = natural_dtype([flat], "fO" if floats_nearby else "ifO")
+                kind = {"f": "float32", "O": "bytes"}.get(natural.kind, "int64")
             try:
                 converted = iter(flat.to_array(BY_NAME[kind]).tolist())
             except InvalidArgument:
@@ -104,20 +112,29 @@ class _RowReader:
                 raise
             for _, values, feature in features:
                 feature[kind] = list(islice(converted, len(values)))
-            if inferred and ((blanks := _lost_to_a_blank(flat.flat)) or int in flat.types):
-                _check_integers_kept(features, whole_floats=blanks)
+            if inferred and kind == "float32":
+                blanks = _lost_to_a_blank(flat.flat, (section, key) in self._with_none)
+                if blanks or int in flat.types:
+                    _check_integers_kept(features, whole_floats=blanks)
 
     def _values(self, flat: list[Any]) -> Values:
         types = set(map(type, flat))
-        if any(issubclass(kind, np.generic) for kind in types):
-            return self._values([v.item() if isinstance(v, np.generic) else v for v in flat])
+        if any(issubclass(kind, _FOREIGN) for kind in types):
+            flat = [_plain(value) if isinstance(value, _FOREIGN) else value for value in flat]
+            types = set(map(type, flat))
         return Values((len(flat),), flat, types, self._infinities_are_overflow)
 
 
-def _lost_to_a_blank(values: list[Any]) -> bool:
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)  # NumPy's own conversion drops trailing NULs
+    return float(value) if isinstance(value, np.floating) else value.item()
+
+
+def _lost_to_a_blank(values: list[Any], has_none: bool) -> bool:
     """Whether these look like integers that pandas made floats of, to have NaN for a blank."""
     numbers = [value for value in values if value == value and value != "NaN"]
-    return len(numbers) < len(values) and all(
+    return (has_none or len(numbers) < len(values)) and all(
         type(number) is not str and abs(number) <= 2**63 and number % 1 == 0 for number in numbers
     )
 
@@ -128,7 +145,8 @@ def _check_integers_kept(features: list[tuple[Place, list[Any], Row]], whole_flo
             if (whole_floats or type(value) is int) and stored == stored and value != stored:
                 raise _fault(
                     f"{brief(int(value))} would become {stored:.1f}, as other values make this key "
-                    'float32; write None for a missing value, or {"float32": [...]} to round',
+                    "float32; give only integers, with None for a missing value, "
+                    'or write {"float32": [...]} to round',
                     place,
                 )
 
@@ -149,6 +167,10 @@ def print_rows(
     """The rows as JSON, in pieces. `size` is that of their records. This uses the rows up."""
     for kind in ("float32", "int64") if int64_as_string else ("float32",):
         features = [feature for feature in each_feature(rows) if kind in feature]
+        long = [feature for feature in features if len(feature[kind]) > SLICE]
+        features = [feature for feature in features if len(feature[kind]) <= SLICE]
+        for feature in long:
+            feature[kind] = _print_long(feature[kind], kind, int64_as_string)
         values = np.fromiter(chain.from_iterable(f[kind] for f in features), BY_NAME[kind])
         printed = chain.from_iterable(
             b"".join(print_array(values[at : at + SLICE], int64_as_string))[1:-1].split(b",")
@@ -163,3 +185,14 @@ def print_rows(
     for index, row in enumerate(rows):
         yield separator if index else b""
         yield from print_plain(row)
+
+
+def _print_long(values: list[Any], kind: str, int64_as_string: bool) -> orjson.Fragment:
+    """Empties `values` on the way, so that their text takes their place in memory."""
+    parts = []
+    while values:
+        budget.spend()
+        array = np.array(values[-SLICE:], BY_NAME[kind])
+        parts.append(b"".join(print_array(array, int64_as_string))[1:-1])
+        del values[-SLICE:]
+    return orjson.Fragment(b"[%b]" % b",".join(reversed(parts)))
