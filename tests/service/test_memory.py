@@ -4,12 +4,14 @@ import base64
 import re
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 import opserve_kernels as kernels
 from benchmarks.memory import burst
 from opserve_kernels.records.tfrecord.frames import frame
+from tests.protos import field
 from tests.servers import Server, wait_until
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
@@ -41,6 +43,24 @@ def test_one_large_record_stays_within_the_limit(lean, rng, format, zeros):
     Path(f"/proc/{lean.process.pid}/clear_refs").write_text("5")  # forgets the peak
     with lean.http.stream("POST", f"/v1/tfrecord/convert?format={format}", content=file) as reply:
         assert (reply.status_code, reply.headers["Opserve-Records"]) == (200, "1")
+    assert resident(lean, "HWM") - before < 250 * MB
+
+
+@pytest.mark.parametrize(
+    ("route", "millions", "status"),
+    [
+        ("inspect", [15], 200),
+        ("convert?format=jsonl", [2.5], 200),
+        ("convert?format=parquet", [7], 200),
+        ("convert?format=parquet", [0.1, 2.5], 413),  # by then, it has begun with a dictionary
+    ],
+)
+def test_one_record_of_many_numbers_stays_within_the_limit(lean, rng, route, millions, status):
+    lists = (field(2, field(1, rng.random(int(n * MB), np.float32).tobytes())) for n in millions)
+    file = b"".join(frame(field(1, field(1, field(1, b"v") + field(2, each)))) for each in lists)
+    before = resident(lean)
+    Path(f"/proc/{lean.process.pid}/clear_refs").write_text("5")
+    assert lean.http.post(f"/v1/tfrecord/{route}", content=file).status_code == status
     assert resident(lean, "HWM") - before < 250 * MB
 
 

@@ -1,8 +1,9 @@
 """Scanned columns as Arrow record batches, built from their buffers."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import chain, islice
 from typing import IO, Any
 
 import numpy as np
@@ -25,11 +26,14 @@ _TYPES = {
 _STRUCT = "feature_lists"
 _ROW_GROUP_BYTES = 1 << 25
 _PARQUET_COPIES = 3  # measured: encoded, as a page, and compressed
+# Parquet takes a row of a column whole, and gives up on a dictionary only between rows.
+_ROW_BYTES_PER_VALUE = {False: 8, True: 160}  # measured: without a dictionary, and with one
+_LONG_ROW = 1 << 18
 _NUMBER_LISTS = (pa.list_(pa.float32()), pa.list_(pa.int64()))
 
 
 def write_table(
-    batches: Iterable[Columns], kinds: dict[Key, int], sink: IO[bytes], parquet: bool
+    batches: Iterator[Columns], kinds: dict[Key, int], sink: IO[bytes], parquet: bool
 ) -> None:
     """Writes a column for each key of `kinds`, and feature lists in one struct column."""
     fields = [(key.name, pa.list_(_TYPES[kind])) for key, kind in kinds.items() if not key.in_list]
@@ -40,12 +44,20 @@ def write_table(
             "features",
         )
     schema = pa.schema(fields + ([(_STRUCT, pa.struct(lists))] if lists else []))
-    with (_parquet_writer if parquet else pa.ipc.new_stream)(sink, schema) as writer:
+    first = list(islice(batches, 1))
+    dictionary = all(_longest_row(columns) < _LONG_ROW for columns in first)
+    batches = chain(iter(first), batches)
+    del first  # so that it is freed in its turn
+    with (
+        _parquet_writer(sink, schema, dictionary) if parquet else pa.ipc.new_stream(sink, schema)
+    ) as writer:
         held, held_bytes = [], 0
         for columns in batches:
             held.append(batch := _record_batch(columns, kinds, schema))
             held_bytes += batch.get_total_buffer_size()
             del batch
+            if parquet:
+                budget.spend(memory=_ROW_BYTES_PER_VALUE[dictionary] * _longest_row(columns))
             if not parquet or held_bytes >= _ROW_GROUP_BYTES:
                 budget.spend(memory=parquet * _PARQUET_COPIES * held_bytes)
                 writer.write_table(pa.Table.from_batches(held))
@@ -54,15 +66,28 @@ def write_table(
             writer.write_table(pa.Table.from_batches(held))
 
 
+def _longest_row(columns: Columns) -> int:
+    """The most values that one record has under one key."""
+    longest = 0
+    for column in columns:
+        counts = column.cells.counts
+        if column.lists is not None:
+            counts = np.diff(row_splits(counts)[row_splits(column.lists.counts)])
+        longest = max(longest, int(counts.max(initial=0)))
+    return longest
+
+
 @contextmanager
-def _parquet_writer(sink: IO[bytes], schema: Any) -> Iterator[Any]:
+def _parquet_writer(sink: IO[bytes], schema: Any, dictionary: bool) -> Iterator[Any]:
     # The least and greatest bytes value would be copied three times more.
     numbers = [f"{field.name}.list.element" for field in schema if field.type in _NUMBER_LISTS]
     sink.flush()
     # A Python file would take a copy of each page, under the GIL.
     with (
         pa.OSFile(os.dup(sink.fileno()), "wb") if sink.seekable() else nullcontext(sink) as file,
-        pq.ParquetWriter(file, schema, write_statistics=numbers) as writer,
+        pq.ParquetWriter(
+            file, schema, write_statistics=numbers, use_dictionary=dictionary
+        ) as writer,
     ):
         yield writer
 

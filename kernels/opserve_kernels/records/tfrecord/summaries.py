@@ -15,6 +15,7 @@ _COUNTERS = 128
 _TOP = 10
 _LONGEST_TOP_VALUE = 128  # longer values are images and the like, which do not repeat
 _SLICE = 1 << 16
+_NUMBERS_AT_ONCE = 1 << 19  # each needs 21 bytes of scratch
 
 
 class Extremes:
@@ -41,6 +42,10 @@ class NumberSummary:
         self._bins: Counter[int] = Counter()
 
     def add(self, values: Array) -> None:
+        for first in range(0, len(values), _NUMBERS_AT_ONCE):
+            self._add(values[first : first + _NUMBERS_AT_ONCE])
+
+    def _add(self, values: Array) -> None:
         if self._floats and not (finite := np.isfinite(values)).all():
             self._non_finite += int(np.count_nonzero(~finite))
             values = values[finite]
