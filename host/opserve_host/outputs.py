@@ -13,7 +13,10 @@ from typing import IO, Any, cast
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.records.tfrecord import COMPRESSION_BY_SUFFIX, WINDOW_BITS, Format, PathLike
 
-_UNWRITABLE = (".bz2", ".xz", ".lzma", ".zst", ".zstd", ".lz4", ".br", ".zip", ".7z")
+_UNWRITABLE = (
+    ".7z", ".br", ".bz2", ".deflate", ".lz4", ".lzma", ".snappy", ".tgz", ".xz", ".z", ".zip",
+    ".zst", ".zstd",
+)  # fmt: skip
 
 
 def compression_for(path: PathLike, format: Format | None = None) -> str:

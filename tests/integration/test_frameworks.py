@@ -257,6 +257,14 @@ def test_raw_deflate_and_snappy_as_tensorflow_writes_them(rng, tmp_path):
         assert kernels.inspect_tfrecord(tmp_path / name).compression == name
 
 
+def test_tensors_as_values_and_as_records(tmp_path):
+    values = {"n": tf.constant([1, 2]), "w": torch.nn.Parameter(torch.ones(1))}
+    records = kernels.encode_examples([{"features": values}])
+    assert records == kernels.encode_examples([{"features": {"n": [1, 2], "w": 1.0}}])
+    kernels.write_tfrecord(tmp_path / "o", tf.data.Dataset.from_tensor_slices(records))
+    assert list(kernels.read_tfrecord(tmp_path / "o")) == records
+
+
 def test_pytorchs_parameters(api):
     layer, x = torch.nn.Conv1d(2, 3, 2, stride=2), torch.ones(1, 2, 6)
     options = {"data_format": "NCW", "filter_format": "OIW", "strides": torch.tensor(2)}

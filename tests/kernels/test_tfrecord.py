@@ -7,7 +7,9 @@ import multiprocessing
 import struct
 import subprocess
 import sys
+import tarfile
 import zlib
+from dataclasses import dataclass
 
 import crc32c
 import numpy as np
@@ -326,3 +328,79 @@ def test_a_terminated_writer_leaves_nothing(tmp_path, program):
         writer.stdin.write(framed([bytes(10**6)] * 5))
         writer.terminate()
     assert writer.returncode and not list(tmp_path.iterdir())
+
+
+@dataclass
+class OnlyReads:
+    """As a dataclass, it has no hash either."""
+
+    source: io.BytesIO
+
+    def read(self, size=-1):
+        return self.source.read(size)
+
+
+def member_of_a_piped_archive():
+    archive, member = io.BytesIO(), tarfile.TarInfo("a")
+    member.size = len(PLAIN)
+    with tarfile.open(fileobj=archive, mode="w") as writer:
+        writer.addfile(member, io.BytesIO(PLAIN))
+    reader = tarfile.TarFile.open(fileobj=OnlyReads(io.BytesIO(archive.getvalue())), mode="r|")
+    return reader.extractfile(reader.next())
+
+
+@pytest.mark.parametrize(
+    "opened",
+    [
+        lambda: OnlyReads(io.BytesIO(PLAIN)),
+        lambda: gzip.GzipFile(fileobj=OnlyReads(io.BytesIO(gzip.compress(PLAIN)))),
+        member_of_a_piped_archive,
+    ],
+    ids=["unhashable", "gzip, which claims to seek", "tar, which fails to say"],
+)
+def test_a_stream_that_cannot_seek_is_read_once(opened):
+    file = opened()
+    assert list(kernels.read_tfrecord(file)) == RECORDS
+    with pytest.raises(kernels.InvalidArgument, match="was read before"):
+        kernels.inspect_tfrecord(file)
+
+
+@pytest.mark.parametrize("files", [PLAIN, [io.BytesIO(PLAIN)], None], ids=type)
+def test_what_is_neither_paths_nor_an_open_file(files):
+    with pytest.raises(kernels.InvalidArgument, match="files: must be paths, or one open file"):
+        kernels.inspect_tfrecord(files)
+
+
+def test_a_gzip_file_cut_before_its_first_record(save):
+    with pytest.raises(kernels.DataLoss, match=r"is cut short$"):
+        kernels.inspect_tfrecord(save(gzip.compress(PLAIN)[:10]))
+
+
+@pytest.mark.parametrize("suffix", ["snappy", "deflate", "Z", "tgz"])
+def test_no_plain_text_goes_under_a_compressed_name(save, tmp_path, suffix):
+    with pytest.raises(kernels.InvalidArgument, match="cannot be written"):
+        kernels.convert_tfrecord(save(PLAIN), tmp_path / f"y.jsonl.{suffix}", format="jsonl")
+
+
+@pytest.mark.parametrize("output", ["-", "/dev/stdout"])
+def test_standard_output_keeps_what_it_is_appended_to(save, output):
+    rows = [{"features": {"a": bytes(10**6)}}] * 5 + [{"features": {"late": 1}}]
+    command = [sys.executable, "-m", "opserve_app", "convert", "--format=arrow", "-o", output]
+    with (log := save(b"earlier", "log")).open("ab") as file:
+        source = save(framed(kernels.encode_examples(rows)))
+        subprocess.run([*command, source], stdout=file, check=True)
+    assert log.read_bytes().startswith(b"earlier")
+    assert pa.ipc.open_stream(log.read_bytes()[7:]).read_all().shape == (6, 2)
+
+
+def test_records_that_are_scalar_tensors_are_written(tmp_path):
+    kernels.write_tfrecord(tmp_path / "o", [np.array(record, object) for record in RECORDS])
+    assert (tmp_path / "o").read_bytes() == PLAIN
+    with pytest.raises(kernels.InvalidArgument, match=r"records\[0\]"):
+        kernels.write_tfrecord(tmp_path / "o", [np.ones(2)])
+
+
+def test_a_snappy_block_too_large_to_read_is_not_called_damaged(save):
+    data = snappy(PLAIN) + snappy(bytes(65 << 20), 65 << 20)
+    with pytest.raises(kernels.DataLoss, match="states a block of over 64 MiB"):
+        kernels.inspect_tfrecord(save(data))

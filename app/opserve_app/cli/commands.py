@@ -114,7 +114,7 @@ def convert(
     from opserve_schema.records.tfrecord import ConvertOptions
 
     asked = ConvertOptions(format or "jsonl", _keys(features), offset, limit, salvage)
-    if output == Path("-"):
+    if output in (Path("-"), Path("/dev/stdout")):
         done = Converter(files, asked).write(sys.stdout.buffer)
     else:
         with terminal.progress_over(files) as progress:

@@ -19,6 +19,7 @@ Read = Callable[[int], bytes]
 HEAD_BYTES = 1 << 19  # holds the first block of TensorFlow's Snappy, which is of 256 KiB
 _COMPRESSED_BYTES = 1 << 14  # inflated at a time, to at most 17 MB
 _LARGEST_SNAPPY_BLOCK = 1 << 26
+_TOO_LARGE = f"states a block of over {_LARGEST_SNAPPY_BLOCK >> 20} MiB, which is not read"
 _OTHER_FORMATS = {
     b"\x28\xb5\x2f\xfd": "Zstandard", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"PK\x03\x04": "ZIP",
     b"\x04\x22\x4d\x18": "LZ4", b"PAR1": "Parquet", b"version https://git-lfs": "Git LFS pointer",
@@ -80,8 +81,9 @@ def inflated(read: Read, compression: FoundCompression) -> Iterator[bytes]:
 def unsnapped(read: Read) -> Iterator[bytes]:
     """TensorFlow's own framing: each Snappy block follows its big-endian uint32 size."""
     while prefix := read(4):
-        size = int.from_bytes(prefix)
-        yield _unsnap(read(min(size, _LARGEST_SNAPPY_BLOCK)), size)
+        if (size := int.from_bytes(prefix)) > _LARGEST_SNAPPY_BLOCK:
+            raise BrokenStream(_TOO_LARGE)
+        yield _unsnap(read(size), size)
 
 
 def _unsnap(data: bytes, size: int) -> bytes:
@@ -91,8 +93,9 @@ def _unsnap(data: bytes, size: int) -> bytes:
     with suppress(OSError, DataLoss):
         digits = int(np.argmax(np.frombuffer(data[:5], np.uint8) < 0x80)) + 1
         (length,) = varints(data[:digits])  # a block starts with its decompressed size
-        if length <= _LARGEST_SNAPPY_BLOCK:
-            return bytes(pa.decompress(data[:size], length, "snappy", asbytes=True))
+        if length > _LARGEST_SNAPPY_BLOCK:
+            raise BrokenStream(_TOO_LARGE)
+        return bytes(pa.decompress(data[:size], length, "snappy", asbytes=True))
     raise BrokenStream("is damaged")
 
 

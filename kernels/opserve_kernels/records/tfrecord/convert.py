@@ -1,5 +1,6 @@
 """Data sets to JSONL, Arrow, Parquet or lines of base64."""
 
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -47,6 +48,13 @@ def convert_tfrecord(
     paths = [source for source in converter.data_set.files if isinstance(source, Path)]
     with finished_file(output, compression_for(output, options.format), paths) as sink:
         return converter.write(sink)
+
+
+def _can_start_over(sink: IO[bytes]) -> bool:
+    with suppress(OSError):  # it has no descriptor
+        if os.fstat(sink.fileno()).st_size:  # as after a shell's >>
+            return False
+    return sink.seekable()
 
 
 class _KindsChanged(Exception):
@@ -148,7 +156,7 @@ class Converter:
 
         parquet = self._options.format == "parquet"
         batches = map(self._columns, self._blocks())
-        if sink.seekable():
+        if _can_start_over(sink):
             first = list(islice(batches, 1))
             any(map(self._learn_kinds, first))
             schema = self._schema()

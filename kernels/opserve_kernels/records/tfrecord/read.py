@@ -2,12 +2,13 @@
 
 import errno
 import glob
+import gzip
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, TypeAlias
+from typing import IO, Any, TypeAlias, cast
 
 from opserve_kernels.records.examples.parse import Parser
 from opserve_kernels.records.examples.scan import Records
@@ -21,7 +22,7 @@ Files: TypeAlias = PathLike | Iterable[PathLike] | IO[bytes]
 Progress: TypeAlias = Callable[[int], None]
 
 
-_SPENT: weakref.WeakSet[Any] = weakref.WeakSet()
+_SPENT: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id
 
 
 class _Cursor:
@@ -37,10 +38,23 @@ class _Cursor:
         return data
 
 
+def _position(file: Any) -> int | None:
+    """Where an open file stands, if it can come back there."""
+    beneath: Any = file.fileobj if isinstance(file, gzip.GzipFile) else file  # it always says yes
+    with suppress(AttributeError):
+        if beneath.seekable():
+            return int(file.tell())
+    return None
+
+
 def find_files(patterns: PathLike | Iterable[PathLike]) -> list[Path]:
     """Paths as they are, and the matches of globs in sorted order."""
     paths: list[Path] = []
-    for pattern in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+    is_one = isinstance(patterns, str | bytes) or not isinstance(patterns, Iterable)
+    for pattern in [patterns] if is_one else cast(Iterable[object], patterns):
+        if not isinstance(pattern, str | os.PathLike):
+            found = type(pattern).__name__
+            raise InvalidArgument(f"must be paths, or one open file, got {found}", "files")
         path = Path(pattern).expanduser()
         names = [path] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
         if not names:
@@ -61,7 +75,7 @@ class DataSet:
         given: Any = files
         self.files: list[Any] = [given] if hasattr(given, "read") else list(find_files(given))
         self._salvage, self.progress = salvage, progress or (lambda size: None)
-        self._start = given.tell() if getattr(given, "seekable", bool)() else None
+        self._start = _position(given)
         self.compressions: set[FoundCompression] = set()
         self.damage: list[str] = []
         self.dropped_bytes = 0
@@ -82,10 +96,10 @@ class DataSet:
     def _borrowed(self, file: Any) -> Iterator[Any]:
         """Leaves the caller's file where it stood, so that it can be read again."""
         if self._start is None:
-            if file in _SPENT:
+            if id(file) in _SPENT:
                 raise InvalidArgument("was read before, and cannot go back to its start", "files")
             with suppress(TypeError):  # it cannot be referred to weakly
-                _SPENT.add(file)
+                _SPENT[id(file)] = file
             yield file
             return
         try:

@@ -78,7 +78,7 @@ class RecordStream:
                 problem = (
                     f"the file ends inside the record's header{self._doubt * (not self._records)}"
                 )
-            elif unfinished and not pending:
+            elif unfinished and not pending and self._records:
                 problem = f"{problem} just after a whole record: its writer may have flushed it "
                 problem += "but never closed it"
             # The reader's caller still holds the last block while the next one is read.

@@ -7,6 +7,7 @@ from opserve_host.outputs import compression_for, finished_file
 from opserve_kernels.records.tfrecord.frames import frame
 from opserve_schema.errors import InvalidArgument, not_one_of
 from opserve_schema.records.tfrecord import Compression, PathLike
+from opserve_schema.tensors.tensor import as_plain
 
 
 def write_tfrecord(
@@ -19,11 +20,14 @@ def write_tfrecord(
     count = 0
     with finished_file(path, chosen) as file:
         for record in records:
-            if not isinstance(record, bytes | bytearray | memoryview):
+            # tf.data yields scalar tensors.
+            is_scalar = getattr(record, "shape", None) == () and not isinstance(record, bytes)
+            payload = as_plain(record) if is_scalar else record
+            if not isinstance(payload, bytes | bytearray | memoryview):
                 raise InvalidArgument(
                     f"must be bytes, got {type(record).__name__}; encode_examples makes records",
                     f"records[{count}]",
                 )
-            file.write(frame(bytes(record)))
+            file.write(frame(bytes(payload)))
             count += 1
     return count
