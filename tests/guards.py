@@ -12,6 +12,8 @@ _protect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 def guarded_empty(shape, dtype, side):
     """Flush against the guard on its `side`, "start" or "end". Unwritten floats read as NaN."""
+    if np.dtype(dtype).hasobject:
+        return np.empty(shape, dtype)
     size = math.prod(shape) * np.dtype(dtype).itemsize
     usable = size + -size % mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, usable + 2 * mmap.PAGESIZE), np.uint8)

@@ -39,7 +39,7 @@ def python_names(package):
         if (name.startswith("_") and name != "__version__") or inspect.ismodule(value):
             continue
         yield (path := f"{package.__name__}.{name}")
-        if callable(value) and name != "PreparedConv":  # which only prepare_conv makes
+        if callable(value) and name not in ("PreparedConv", "Model"):  # only functions make these
             yield from signature(path, value)
         if not inspect.isclass(value):
             continue

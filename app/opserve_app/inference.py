@@ -1,7 +1,7 @@
 """Renames between the Open Inference Protocol's messages and our ops' fields and results."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Annotated, Any, NotRequired, TypeVar
 
@@ -18,13 +18,12 @@ from pydantic import (
 from typing_extensions import TypedDict
 
 from opserve_app.sources import RequestSources
-from opserve_kernels import calls as ops
+from opserve_app.tasks import Reply, Task
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, Malformed, brief, not_one_of, within
-from opserve_schema.graph import named_tensors
 from opserve_schema.model import translate
 from opserve_schema.ops.arrays import fill_unknown
-from opserve_schema.ops.op import Op
+from opserve_schema.ops.op import Op, named_tensors, roles_of
 from opserve_schema.tensors import dtypes, wire
 from opserve_schema.tensors.dtypes import BYTES, Array
 from opserve_schema.tensors.json_reader import parse_json
@@ -38,7 +37,6 @@ _DTYPES = {datatype: name for name, datatype in DATATYPES.items()}
 _RESERVED = re.compile(
     r"binary_data_output|priority|timeout|sequence_(id|start|end)|headers|content_type|triton_.*"
 )
-_LIST_ENTRY = re.compile(r"inputs_(0|[1-9][0-9]{0,8})")
 _UNSUPPORTED = ("shared_memory_region", "classification")
 
 
@@ -94,18 +92,34 @@ _REQUEST = TypeAdapter(InferRequest)
 
 
 def infer(
-    model: type[Op[Any]], document: Any, sources: RequestSources, request_id: str
-) -> wire.Body:
+    model: type[Op[Any]],
+    document: Any,
+    sources: RequestSources,
+    request_id: str,
+    finish: Callable[[wire.Body], Reply],
+) -> Task[Reply]:
     try:
         request = _REQUEST.validate_python(document)
     except ValidationError as error:
         raise translate(error, InferRequest) from None
-    parameters = request.get("parameters") or {}
-    fields = dict(_attributes(parameters))
-    for name, tensor in _inputs(request["inputs"], sources).items():
+    fields = dict(_attributes(request.get("parameters") or {}))
+    tensors = _inputs(request["inputs"], sources)
+    for name in (name for name, role in roles_of(model).items() if role.is_list):
+        _gather_numbered(tensors, name)
+    for name, tensor in tensors.items():
         if fields.setdefault(name, tensor) is not tensor:
             raise InvalidArgument("is both an input and a parameter", name)
-    results = _outputs(model, ops.run(sources.read_op(model, fields)))
+
+    def reply(result: Any) -> Reply:
+        return finish(_response(model, request, _outputs(model, result), request_id))
+
+    return Task(model, fields, sources, reply, copies=len(request.get("outputs") or ()) or 1)
+
+
+def _response(
+    model: type[Op[Any]], request: InferRequest, results: dict[str, Array], request_id: str
+) -> wire.Body:
+    parameters = request.get("parameters") or {}
     wanted = request.get("outputs") or [RequestOutput(name=name) for name in results]
     budget.check("max_tensors", len(wanted), "outputs")
     writer, tail = wire.Writer(wire.Style()), []
@@ -190,14 +204,17 @@ def _inputs(inputs: list[RequestInput], sources: RequestSources) -> dict[str, An
             f"binary_data_size adds up to {offset}, but {len(sources.tail or b'')} bytes follow "
             "the JSON, whose length goes in Inference-Header-Content-Length"
         )
-    names = [
-        f"inputs_{index}" for index in range(sum(map(bool, map(_LIST_ENTRY.fullmatch, tensors))))
-    ]
+    return tensors
+
+
+def _gather_numbered(tensors: dict[str, Any], field: str) -> None:
+    """The protocol has no lists of tensors, so they come as `inputs_0`, `inputs_1` and so on."""
+    numbered = re.compile(rf"{field}_(0|[1-9][0-9]{{0,8}})")
+    names = [f"{field}_{at}" for at in range(sum(map(bool, map(numbered.fullmatch, tensors))))]
     if gap := next((name for name in names if name not in tensors), None):
         raise InvalidArgument(f"lacks {gap}; number them from 0 without gaps", "inputs")
     if names:
-        tensors["inputs"] = [tensors.pop(name) for name in names]
-    return tensors
+        tensors[field] = [tensors.pop(name) for name in names]
 
 
 def _outputs(model: type[Op[Any]], result: Any) -> dict[str, Array]:

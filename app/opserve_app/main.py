@@ -26,7 +26,6 @@ from opserve_app.http.protocol import NeverUpgrades
 from opserve_app.metrics import Metrics
 from opserve_app.routes import health, ops, pages, tfrecord, v2
 from opserve_app.settings import Settings
-from opserve_kernels.codegen import threads
 from opserve_kernels.codegen.warm import warm_up
 from opserve_schema.errors import MethodNotAllowed, NotFound, brief, did_you_mean
 from opserve_schema.records.tfrecord import DAMAGE_HEADER, DROPPED_HEADER, RECORDS_HEADER
@@ -43,8 +42,6 @@ def create_app(service: Service) -> FastAPI:
         yield
 
     settings, metrics = service.settings, Metrics(service)
-    if settings.threads:
-        threads.set_size(settings.threads)
     routes = [*ops.routes(), *tfrecord.ROUTES, *v2.ROUTES, *health.routes(metrics)]
 
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -75,16 +72,18 @@ def create_app(service: Service) -> FastAPI:
 
 
 def _warm(service: Service) -> None:
+    def announce() -> None:
+        # Numba's many objects would otherwise be visited by every full collection.
+        gc.freeze()
+        gc.enable()
+        service.warm.set()
+        logging.getLogger("uvicorn.error").info("Kernels are ready.")
+
     try:
-        warm_up()
+        warm_up(announce)
     except Exception:
         log.exception("The kernels did not compile.")
         os._exit(1)  # a server that can never be ready must not look alive
-    # Numba's many objects would otherwise be visited by every full collection.
-    gc.freeze()
-    gc.enable()
-    service.warm.set()
-    logging.getLogger("uvicorn.error").info("Kernels are ready.")
 
 
 class _Server(uvicorn.Server):

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from opserve_app.http.admission import Service
 from opserve_kernels.codegen import threads
+from opserve_kernels.codegen.warm import pending
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -51,6 +52,9 @@ class Metrics:
         yield GaugeMetricFamily(
             "opserve_reserved_bytes", "Memory that requests hold.", service.memory.reserved
         )
-        yield GaugeMetricFamily("opserve_cache_bytes", "Tensors and packed weights.", cache.size)
+        yield GaugeMetricFamily(
+            "opserve_cache_bytes", "Tensors, packed weights and plans.", cache.size
+        )
+        yield GaugeMetricFamily("opserve_pending_kernels", "Kernels not yet loaded.", pending())
         yield CounterMetricFamily("opserve_cache_hits", "Digests found.", cache.hits)
         yield CounterMetricFamily("opserve_cache_misses", "Digests not found.", cache.misses)

@@ -1,72 +1,81 @@
-"""Where a request's tensors come from on the server: its body, the cache and earlier steps."""
+"""Where a request's tensors come from on the server: its body, and the cache."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import hashlib
+from typing import Any
 
-from opserve_app.cache import Lease
-from opserve_schema.errors import InvalidArgument, NotCached, brief, join_path, within
-from opserve_schema.model import read
-from opserve_schema.ops.op import Op
+from opserve_kernels.planner.cache import Cache
+from opserve_schema import budget
+from opserve_schema.errors import InvalidArgument, NotCached
+from opserve_schema.tensors import dtypes
 from opserve_schema.tensors.dtypes import Array, DType, Shape
-from opserve_schema.tensors.tensor import Cached, Sources, read_tensor
+from opserve_schema.tensors.tensor import Cached, Sources
 from opserve_schema.tensors.wire import Decoded
 
-Model = TypeVar("Model", bound=Op[Any])
+_HASH_WORK = 10  # for a byte, in multiplies or adds
 
 
-def tensor_objects(op: type[Op[Any]], fields: dict[str, Any]) -> Iterator[tuple[Any, Any, str]]:
-    """The tensors of an op that are JSON objects, each as a container, a key in it and a path."""
-    for name in (*op.tensors, *op.other_tensors):
-        value = fields.get(name)
-        if isinstance(value, dict):
-            yield fields, name, name
-        elif name == "inputs" and isinstance(value, list):
-            objects = (index for index, entry in enumerate(value) if isinstance(entry, dict))
-            yield from ((value, index, join_path(name, index)) for index in objects)
+class TensorCache(Cache):
+    """The server's one cache. Beside plans, it holds raw bytes under their digests."""
+
+    hits = misses = 0
+
+
+class Lease:
+    """One request's use of the cache. What it has touched stays until `close`."""
+
+    def __init__(self, cache: TensorCache) -> None:
+        self.cache = cache
+        self._pinned: dict[str, bytes] = {}
+
+    def find(self, sha256: str) -> bytes | None:
+        if sha256 not in self._pinned and (raw := self.cache.get(sha256, pins=True)) is not None:
+            self._pinned[sha256] = raw
+        return self._pinned.get(sha256)
+
+    def bytes_named_in(self, document: Any) -> int:
+        """The size of the cached tensors that parsed JSON refers to."""
+        if type(document) is list:
+            return sum(self.bytes_named_in(entry) for entry in document if type(entry) is dict)
+        if type(document) is not dict:
+            return 0
+        if type(sha256 := document.get("sha256")) is str:
+            return len(self.find(sha256) or b"")
+        return sum(map(self.bytes_named_in, document.values()))
+
+    def close(self) -> None:
+        for sha256 in self._pinned:
+            self.cache.release(sha256)
+
+
+class _Identified(Cached):
+    """A tensor whose digest is known, and which nobody will change."""
+
+    def __init__(self, array: Array, sha256: str) -> None:
+        self.array, self.sha256, self.dtype, self.shape = array, sha256, array.dtype, array.shape
 
 
 class RequestSources(Sources):
     def __init__(self, decoded: Decoded, lease: Lease) -> None:
         super().__init__(decoded.tail, decoded.infinities_are_overflow)
-        self._lease = lease
-        self._missing: list[str] = []
-        self.results: dict[str, Array] | None = None
-        """In a pipeline, the results that later steps need."""
+        self.lease = lease
 
-    def remember(self, sha256: str, array: Array) -> Array | Cached:
-        return self._lease.remember(sha256, array)
+    def remember(self, sha256: str, array: Array) -> Cached:
+        raw, cache = dtypes.to_raw(array), self.lease.cache
+        budget.spend(work=_HASH_WORK * len(raw))
+        if (actual := hashlib.sha256(raw).hexdigest()) != sha256:
+            raise InvalidArgument(
+                f"is not the digest of the raw bytes, which is {actual}", "sha256"
+            )
+        if self.lease.find(sha256) is None and len(raw) <= cache.capacity:
+            cache.put(sha256, bytes(raw), len(raw))
+            self.lease.find(sha256)
+        return _Identified(array, sha256)
 
     def recall(self, sha256: str, dtype: DType, shape: Shape) -> Cached:
-        return self._lease.recall(sha256, dtype, shape)
-
-    def earlier_result(self, reference: object) -> Array:
-        if self.results is None:
-            return super().earlier_result(reference)
-        if not isinstance(reference, str) or reference not in self.results:
-            raise InvalidArgument(f"cannot take {brief(reference)} from an earlier step")
-        return self.results[reference]
-
-    def load_cached(self, op: type[Op[Any]], fields: dict[str, Any]) -> None:
-        """Replaces each tensor that has a digest by its array, and notes those that are missing."""
-        for container, key, path in tensor_objects(op, fields):
-            if "sha256" in container[key]:
-                try:
-                    with within(path):
-                        container[key] = read_tensor(container[key], self)
-                except NotCached as miss:
-                    self._missing += miss.missing
-
-    def check_nothing_missing(self) -> None:
-        if missing := list(dict.fromkeys(self._missing)):
+        if (raw := self.lease.find(sha256)) is None:
+            self.lease.cache.misses += 1
             raise NotCached(
-                f"the cache lacks {len(missing)} of the tensors; send them with their data",
-                missing=missing,
+                "is not in this server's cache; send it with its data", missing=[sha256]
             )
-
-    def read_op(self, op: type[Model], fields: Any) -> Model:
-        if isinstance(fields, dict):
-            self.load_cached(op, fields)
-            self.check_nothing_missing()
-        built = read(op, fields, self)
-        self.check_ranges()
-        return built
+        self.lease.cache.hits += 1
+        return _Identified(dtypes.from_raw(raw, dtype, shape), sha256)

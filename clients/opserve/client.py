@@ -1,10 +1,10 @@
-"""The two clients. An op's method takes its signature and docstring from the op's model."""
+"""The two clients. Each has a method for every entry in the table of ops."""
 
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import aclosing, closing
-from typing import Any, Concatenate, ParamSpec, Self
+from typing import Any, Self
 
 import anyio
 import httpx
@@ -15,11 +15,8 @@ from opserve.exchange import Exchange, Get, Result, Run
 from opserve_host.outputs import compression_for, finished_file
 from opserve_schema.errors import OpserveError
 from opserve_schema.graph import Pipeline
-from opserve_schema.ops import arrays, examples
-from opserve_schema.ops.conv import Conv
-from opserve_schema.ops.op import Op, documented_as
-from opserve_schema.ops.pool import Pool
-from opserve_schema.porting.explain import ExplainConv
+from opserve_schema.ops.op import Op
+from opserve_schema.ops.table import Awaiting, Blocking, Entry, Ops
 from opserve_schema.records.tfrecord import (
     Conversion,
     ConvertOptions,
@@ -29,34 +26,16 @@ from opserve_schema.records.tfrecord import (
     format_for,
 )
 
-Arguments = ParamSpec("Arguments")
-
 _URL = "http://localhost:8000"
 _TIMEOUT = 120.0  # past the server's default deadline, whose error says more
 _RETRIES = 5
 
 
-def _method(
-    model: Callable[Arguments, Op[Result]],
-) -> Callable[Concatenate["Client", Arguments], Result]:
-    def call(self: "Client", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._send(Run(model(*args, **kwargs)))
-
-    return documented_as(model, call, method=True)
+class _Routes(Ops):
+    pipeline = Entry(Pipeline)
 
 
-def _coroutine(
-    model: Callable[Arguments, Op[Result]],
-) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
-    async def call(
-        self: "AsyncClient", /, *args: Arguments.args, **kwargs: Arguments.kwargs
-    ) -> Result:
-        return await self._send(Run(model(*args, **kwargs)))
-
-    return documented_as(model, call, method=True)
-
-
-class Client:
+class Client(_Routes, Blocking):
     """Calls a service, and may be shared by threads, forked and pickled.
 
     Ops are pure, so failed connections, 429 and 503 are tried again, up to `retries` times.
@@ -74,23 +53,6 @@ class Client:
     ) -> None:
         self._http = PerProcess(http_options(url, api_key, timeout, httpx_options))
         self._retries = retries
-
-    conv = _method(Conv)
-    explain_conv = _method(ExplainConv)
-    pool = _method(Pool)
-    concat = _method(arrays.Concat)
-    split = _method(arrays.Split)
-    concat_grad = _method(arrays.ConcatGrad)
-    round = _method(arrays.Round)
-    cast = _method(arrays.Cast)
-    affine = _method(arrays.Affine)
-    reshape = _method(arrays.Reshape)
-    transpose = _method(arrays.Transpose)
-    parse_examples = _method(examples.ParseExamples)
-    decode_examples = _method(examples.DecodeExamples)
-    encode_examples = _method(examples.EncodeExamples)
-    has_feature = _method(examples.HasFeature)
-    pipeline = _method(Pipeline)
 
     def info(self) -> dict[str, Any]:
         """The server's version, limits, threads and vector instructions."""
@@ -122,6 +84,9 @@ class Client:
             exchange = files.Convert(file, spool, ConvertOptions("records", salvage=salvage))
             yield from files.each_record(spool, self._send(exchange))
 
+    def _run(self, op: Op[Result]) -> Result:
+        return self._send(Run(op))
+
     def _send(self, exchange: Exchange[Result]) -> Result:
         http = self._http.get()
         while True:
@@ -144,7 +109,7 @@ class Client:
         self.close()
 
 
-class AsyncClient:
+class AsyncClient(_Routes, Awaiting):
     """`Client`, with every method awaitable, in any event loop."""
 
     def __init__(
@@ -158,23 +123,6 @@ class AsyncClient:
     ) -> None:
         self._http = PerLoop(http_options(url, api_key, timeout, httpx_options))
         self._retries = retries
-
-    conv = _coroutine(Conv)
-    explain_conv = _coroutine(ExplainConv)
-    pool = _coroutine(Pool)
-    concat = _coroutine(arrays.Concat)
-    split = _coroutine(arrays.Split)
-    concat_grad = _coroutine(arrays.ConcatGrad)
-    round = _coroutine(arrays.Round)
-    cast = _coroutine(arrays.Cast)
-    affine = _coroutine(arrays.Affine)
-    reshape = _coroutine(arrays.Reshape)
-    transpose = _coroutine(arrays.Transpose)
-    parse_examples = _coroutine(examples.ParseExamples)
-    decode_examples = _coroutine(examples.DecodeExamples)
-    encode_examples = _coroutine(examples.EncodeExamples)
-    has_feature = _coroutine(examples.HasFeature)
-    pipeline = _coroutine(Pipeline)
 
     async def info(self) -> dict[str, Any]:
         return await self._send(Get("/v1/info"))
@@ -202,6 +150,9 @@ class AsyncClient:
             exchange = files.Convert(file, spool, ConvertOptions("records", salvage=salvage))
             for record in files.each_record(spool, await self._send(exchange)):
                 yield record
+
+    async def _run(self, op: Op[Result]) -> Result:
+        return await self._send(Run(op))
 
     async def _send(self, exchange: Exchange[Result]) -> Result:
         http = await self._http.get()

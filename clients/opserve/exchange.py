@@ -134,8 +134,8 @@ class Run(Exchange[Result]):
         self._op, self._inline = op, False
 
     def content(self) -> tuple[dict[str, str], Iterator[bytes | memoryview]]:
-        style = wire.Style(binary=True, cached_inline=self._inline)
-        body = wire.Writer(style).body(self._op.request())
+        style = wire.Style(binary=True, cached_inline=self._inline, bare_words=True)
+        body = wire.Writer(style).body(self._op.fields())
         return body.headers() | {"Accept": wire.BINARY}, body.pieces()
 
     def result(self) -> Result:

@@ -1,6 +1,7 @@
 """The server's limits, and the budget that holds one request to them.
 
-Code calls `check` and `spend` before it allocates or loops. Outside a server no budget is
+A planned op is charged from its description. Code whose work depends on content, such as records
+and JSON, calls `check` and `spend` before it allocates or loops. Outside a server no budget is
 active, and both do nothing.
 """
 
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from opserve_schema.errors import TooLarge
@@ -16,6 +18,7 @@ from opserve_schema.errors import TooLarge
 MIB = 1 << 20
 GIB = 1 << 30
 ELEMENT_WORK = 100  # an element outside convolution, in multiplies or adds
+UNKNOWN_WORK = 1 << 62
 OBJECT_BYTES = 64  # a small Python object and the pointer to it
 
 
@@ -54,6 +57,8 @@ class Budget:
         self.limits = limits
         self.memory = 0
         self.work = 0
+        self.stopped = np.zeros(1, np.int64)
+        """Set once `spend` would raise. Machine code reads it between instructions."""
 
     def check(self, limit: str, amount: int, what: str) -> None:
         allowed = getattr(self.limits, limit)
@@ -80,6 +85,7 @@ class Budget:
 
 
 _active: ContextVar[Budget | None] = ContextVar("budget", default=None)
+current = _active.get
 
 
 def check(limit: str, amount: int, what: str) -> None:
@@ -104,6 +110,10 @@ def elements(shape: Iterable[int]) -> int:
     return math.prod(filter(None, shape))
 
 
+def work_on(shape: Iterable[int]) -> int:
+    return elements(shape) * ELEMENT_WORK
+
+
 def spend_on(shape: Iterable[int], itemsize: int) -> None:
     """Charges for making an array and visiting its elements."""
     if budget := _active.get():
@@ -121,3 +131,15 @@ class scratch:
     def __exit__(self, *exception: object) -> None:
         if self._budget:
             self._budget.memory = self._held
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """Gives back the work too: for checking a cost that will be charged when it is incurred."""
+    budget = _active.get()
+    held = (budget.memory, budget.work) if budget else (0, 0)
+    try:
+        yield
+    finally:
+        if budget:
+            budget.memory, budget.work = held

@@ -1,34 +1,52 @@
-"""Many ops in one request. Each step's own fields are checked just before it runs."""
+"""Many ops as one: named steps, which take tensors from those before them by reference."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import is_dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
 from opserve_schema import budget
-from opserve_schema.errors import InvalidArgument, brief, not_one_of, within
-from opserve_schema.model import Converted, Output, field, model, reader
-from opserve_schema.ops import arrays
-from opserve_schema.ops.conv import Conv
-from opserve_schema.ops.examples import ParseExamples, Spec, read_records
-from opserve_schema.ops.op import Op
-from opserve_schema.ops.pool import Pool
-from opserve_schema.tensors.dtypes import Array
-from opserve_schema.tensors.tensor import Cached, Sources
+from opserve_schema.errors import (
+    InvalidArgument,
+    OpserveError,
+    brief,
+    join_path,
+    not_one_of,
+    within,
+)
+from opserve_schema.model import Converted, Output, field, frozen_model, reader
+from opserve_schema.ops.op import ContentOp, Op, roles_of
+from opserve_schema.ops.operands import Reference, Role, map_tensors
+from opserve_schema.ops.table import STEP_OPS
 
-_OPS: tuple[type[Op[Any]], ...] = (
-    Conv, arrays.Concat, arrays.Split, arrays.ConcatGrad, arrays.Round, ParseExamples, Pool,
-    arrays.Cast, arrays.Affine, arrays.Reshape, arrays.Transpose,
-)  # fmt: skip
-STEP_OPS = {op.name: op for op in _OPS}
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 
 
-class Step(NamedTuple):
+class Origin(NamedTuple):
+    """Where a step was written, for messages."""
+
     name: str
+    path: str
+
+    def blame(self, error: OpserveError) -> None:
+        error.field = join_path(self.path, error.field)
+        error.reason = f"in step {brief(self.name)}, {error.reason}"
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        """Blames the step for any error raised inside."""
+        if isinstance(error, OpserveError):
+            self.blame(error)
+
+
+class Node(NamedTuple):
+    """A step as it was written. Its fields are checked once its inputs' shapes are known."""
+
+    origin: Origin
     op: type[Op[Any]]
     fields: dict[str, Any]
 
@@ -41,53 +59,66 @@ class StepForm(TypedDict):
     op: Annotated[str, reader(str, Literal[*STEP_OPS])]
 
 
-def named_tensors(result: Any, name: str) -> Iterator[tuple[str, Array]]:
-    """Each tensor of a result, under a path such as `name/features/KEY/row_splits/0`."""
-    if isinstance(result, list | dict) or is_dataclass(result):
-        parts = dict(enumerate(result)) if isinstance(result, list) else result
-        for key, part in (parts if isinstance(parts, dict) else vars(parts)).items():
-            yield from named_tensors(part, f"{name}/{key}")
-    elif result is not None:
-        yield name, result
+def read_name(given: Any, taken: Collection[str] = ()) -> str:
+    if not isinstance(given, str) or not _NAME.fullmatch(given):
+        raise InvalidArgument(f"must be letters, digits, _ and -, got {brief(given)}")
+    if given in taken:
+        raise InvalidArgument(f"{brief(given)} is taken by an earlier step or an input")
+    return given
 
 
-def _read_steps(given: Any) -> list[Step]:
+def each_step(given: Any, taken: Collection[str] = ()) -> Iterator[tuple[Origin, Any, Any]]:
+    """Each step's origin, the name of its op, and its other fields."""
     if not isinstance(given, list | tuple) or not given:
         raise InvalidArgument(f"must be a list of at least one step, got {brief(given)}")
     budget.check("max_steps", len(given), "steps")
-    steps: dict[str, Step] = {}
+    names = set(taken)
     for index, entry in enumerate(given):
         with within(index):
             if not isinstance(entry, Mapping):
                 raise InvalidArgument(f"must have a name, an op and its fields, got {brief(entry)}")
             fields = dict(entry)
-            name, op = fields.pop("name", None), fields.pop("op", None)
-            if not isinstance(name, str) or not _NAME.fullmatch(name):
-                raise InvalidArgument(
-                    f"must be letters, digits, _ and -, got {brief(name)}", "name"
-                )
-            if name in steps:
-                raise InvalidArgument(f"{brief(name)} is taken by an earlier step", "name")
-            if not isinstance(op, str) or op not in STEP_OPS:
-                raise InvalidArgument(f"in step {brief(name)}, {not_one_of(op, STEP_OPS)}", "op")
-        steps[name] = Step(name, STEP_OPS[op], fields)
-    return list(steps.values())
+            with within("name"):
+                names.add(name := read_name(fields.pop("name", None), names))
+        yield Origin(name, f"steps[{index}]"), fields.pop("op", None), fields
 
 
-def _read_references(given: Any) -> list[str]:
+def with_references(op: type[Op[Any]], fields: dict[str, Any]) -> dict[str, Any]:
+    """`fields`, with a `Reference` for each `{"from": ...}`."""
+
+    def read(given: Any, role: Role, path: str) -> Any:
+        if type(given) is not dict or given.keys() != {"from"}:
+            return given
+        if not isinstance(given["from"], str):
+            raise InvalidArgument(f"cannot take {brief(given['from'])} from an earlier step")
+        return Reference(given["from"])
+
+    return map_tensors(roles_of(op), fields, read)
+
+
+def _read_steps(given: Any) -> list[Node]:
+    nodes = []
+    for index, (origin, op, fields) in enumerate(each_step(given)):
+        if not isinstance(op, str) or op not in STEP_OPS:
+            reason = f"in step {brief(origin.name)}, {not_one_of(op, STEP_OPS)}"
+            raise InvalidArgument(reason, join_path(index, "op"))
+        nodes.append(Node(origin, STEP_OPS[op], fields))
+    return nodes
+
+
+def read_references(given: Any) -> list[str]:
     if not isinstance(given, list | tuple) or not given or set(map(type, given)) != {str}:
         raise InvalidArgument(f'must be a list of references, like ["step"], got {brief(given)}')
     budget.check("max_tensors", len(given), "outputs")
     return list(given)
 
 
-@model
-class Pipeline(Op[dict[str, Output]]):
+@frozen_model
+class Pipeline(ContentOp[dict[str, Output]]):
     """Runs steps in order, and returns only the named results."""
 
     name = "pipeline"
     path = "/v1/pipeline"
-    tensors = ()
     reply_key = "outputs"
     example: ClassVar[dict[str, Any]] = {
         "steps": [
@@ -98,19 +129,15 @@ class Pipeline(Op[dict[str, Output]]):
     }
 
     steps: Annotated[
-        Converted[Sequence[Mapping[str, Any]], list[Step]], reader(_read_steps, list[StepForm])
+        Converted[Sequence[Mapping[str, Any]], list[Node]], reader(_read_steps, list[StepForm])
     ] = field("Each may use the results of those before it.")
-    outputs: Annotated[Converted[Sequence[str], list[str]], reader(_read_references, list[str])] = (
+    outputs: Annotated[Converted[Sequence[str], list[str]], reader(read_references, list[str])] = (
         field("References: `step`, `step/0`, `step/features/KEY`, `step/features/KEY/values`...")
     )
 
-    def request(self) -> dict[str, Any]:
-        steps = [{"name": name, "op": op.name, **fields} for name, op, fields in self.steps]
-        for index, step in enumerate(steps):
-            # As a plain list, a record that happens to be UTF-8 would be read as base64.
-            if "records" in step and not isinstance(step["records"], dict | Cached):
-                with within("steps", index, "records"):
-                    step["records"] = read_records(step["records"], Sources())
-            if isinstance(step.get("features"), Spec):
-                step |= step["features"]
+    def fields(self) -> dict[str, Any]:
+        steps = []
+        for origin, op, fields in self.steps:
+            with origin:
+                steps.append({"name": origin.name, "op": op.name, **op.sendable(fields)})
         return {"steps": steps, "outputs": self.outputs}

@@ -3,12 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Annotated, Any, Protocol, TypeAlias, TypeVar, cast, dataclass_transform
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    Protocol,
+    TypeAlias,
+    TypeVar,
+    cast,
+    dataclass_transform,
+)
 
 import pydantic
 from pydantic import ConfigDict, PlainValidator, ValidationError, ValidationInfo
 
-from opserve_schema.errors import InvalidArgument, brief, did_you_mean, join_path
+from opserve_schema.errors import InvalidArgument, brief, did_you_mean, join_path, not_one_of
 from opserve_schema.tensors import dtypes, forms
 from opserve_schema.tensors.dtypes import Array, DType, Shape
 from opserve_schema.tensors.tensor import (
@@ -33,14 +43,36 @@ class Converted(Protocol[Given, Held]):
     def __set__(self, instance: object, value: Given) -> None: ...
 
 
+class lazy(Generic[Held]):
+    """`cached_property` without its lock, which before Python 3.12 all instances share."""
+
+    def __init__(self, compute: Callable[[Any], Held]) -> None:
+        self._compute, self._name = compute, compute.__name__
+
+    def __get__(self, instance: object, owner: object) -> Held:
+        if instance is None:
+            return cast(Held, self)
+        value = vars(instance)[self._name] = self._compute(instance)
+        return value
+
+
 def field(description: str, *, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"description": description})
 
 
 @dataclass_transform(field_specifiers=(field,))
 def model(cls: type[Model]) -> type[Model]:
+    return _validated(cls, frozen=False)
+
+
+@dataclass_transform(field_specifiers=(field,), frozen_default=True)
+def frozen_model(cls: type[Model]) -> type[Model]:
+    return _validated(cls, frozen=True)
+
+
+def _validated(cls: type[Model], frozen: bool) -> type[Model]:
     config = ConfigDict(extra="forbid", validate_default=True)
-    built: Any = pydantic.dataclasses.dataclass(cls, config=config)
+    built: Any = pydantic.dataclasses.dataclass(cls, config=config, frozen=frozen)
     validate = built.__init__
 
     @functools.wraps(validate)
@@ -56,18 +88,21 @@ def model(cls: type[Model]) -> type[Model]:
 
 def read(cls: type[Model], fields: object, sources: Sources | None = None) -> Model:
     """Builds a model from parsed JSON."""
-    if not isinstance(fields, dict):
-        raise InvalidArgument(f"expected an object of fields, got {brief(fields)}")
-    names = field_names(cls)
-    # Checked here because pydantic would build an error for each of a million unknown names.
-    for name in fields:
-        if name not in names:
-            raise _unknown_field(name, names)
+    check_names(cls, fields)  # pydantic would build an error for each of a million unknown ones
     try:
         validator = cast(Any, cls).__pydantic_validator__
         return cast(Model, validator.validate_python(fields, context=sources))
     except ValidationError as error:
         raise translate(error, cls) from None
+
+
+def check_names(cls: type, fields: object) -> None:
+    if not isinstance(fields, dict):
+        raise InvalidArgument(f"expected an object of fields, got {brief(fields)}")
+    names = field_names(cls)
+    for name in fields:
+        if name not in names:
+            raise _unknown_field(name, names)
 
 
 def field_names(cls: Any) -> Collection[str]:
@@ -120,6 +155,17 @@ def source_reader(
         return None if optional and given is None else read_value(given, info.context or Sources())
 
     return PlainValidator(validate, json_schema_input_type=form | None if optional else form)
+
+
+def one_of(names: Collection[str]) -> PlainValidator:
+    """For a field that names a row of a table."""
+
+    def read_name(given: Any) -> str:
+        if not isinstance(given, str) or given not in names:
+            raise not_one_of(given, names)
+        return given
+
+    return reader(read_name, Literal[*names])
 
 
 def _read_flag(given: Any) -> bool:

@@ -3,31 +3,17 @@
 test_other_builds.py runs this file again for each narrower vector width.
 """
 
-import functools
 import itertools
 
 import numpy as np
 import pytest
 
 import opserve_kernels as kernels
-from opserve_kernels.codegen import threads
 from opserve_kernels.codegen.jit import VECTORS
-from opserve_kernels.ops import elementwise, joining, layout
-from opserve_kernels.ops.convolution import layer, winograd
-from opserve_schema.ops.conv import Conv
 from tests import references
-from tests.guards import guarded, guarded_empty
+from tests.plans import plans_run
 
 LANES = VECTORS.lanes(np.dtype(np.float32))
-
-
-@pytest.fixture(params=["start", "end"])
-def guard(request, monkeypatch):
-    for module in (elementwise, joining, layout, winograd):
-        monkeypatch.setattr(
-            module, "aligned_empty", functools.partial(guarded_empty, side=request.param)
-        )
-    return functools.partial(guarded, side=request.param)
 
 
 def check(rng, guard, sizes, window, inputs, outputs, groups=1, first=False, dtype="f4", **given):
@@ -51,11 +37,13 @@ def check(rng, guard, sizes, window, inputs, outputs, groups=1, first=False, dty
         given |= {"data_format": "NC" + letters, "filter_format": "OI" + letters}
         x, residual, expected = (np.moveaxis(a, -1, 1) for a in (x, residual, expected))
         w = np.moveaxis(w, (-1, -2), (0, 1))
-    op = Conv(
-        guard(x), guard(w), bias=guard(bias), residual=guard(residual), groups=groups, **given
-    )
-    np.testing.assert_allclose(layer.conv(op), expected, rtol=0, atol=0.02 if fast else 0)
-    return type(layer.choose(op.geometry, x.dtype, fast)).__name__
+    with plans_run() as plans:
+        y = kernels.conv(
+            guard(x), guard(w), bias=guard(bias), residual=guard(residual), groups=groups, **given
+        )
+    np.testing.assert_allclose(y, expected, rtol=0, atol=0.02 if fast else 0)
+    (method,) = filter(None, (step.action.method for step in plans[-1].steps))
+    return method.title()
 
 
 def random_window(rng, rank, longest):
@@ -171,9 +159,8 @@ def family(request, rng):
     )
 
 
-def test_bits_do_not_depend_on_threads_or_batch(family, monkeypatch):
+def test_bits_do_not_depend_on_threads_or_batch(family, three_threads):
     x, w, options = family
-    monkeypatch.setattr(threads, "_size", 3)
     prepared = kernels.prepare_conv(w, **options)
     whole = prepared(x, threads=1)
     references.assert_same(prepared(x, threads=3), whole)

@@ -34,7 +34,7 @@ def from_json(*inputs, tail=b""):
     decoded = wire.decode(memoryview(text + tail), len(text))
     sources = Sources(decoded.tail, decoded.infinities_are_overflow)
     op = read(Concat, decoded.document, sources)
-    sources.check_ranges()
+    sources.check()
     return np.concatenate(op.inputs)
 
 

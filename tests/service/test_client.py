@@ -9,7 +9,7 @@ import pytest
 
 import opserve
 import opserve_kernels
-from opserve_kernels.calls import KERNELS
+from opserve_schema.ops.table import OPS
 from tests.servers import ROOT, free_port
 
 
@@ -19,10 +19,11 @@ def public(namespace):
 
 def test_every_entry_point_has_every_op_with_its_signature():
     assert public(opserve.Client) ^ public(opserve.AsyncClient) == {"close", "aclose"}
-    for model in KERNELS:
+    for model in OPS.values():
         for owner in (opserve.Client(), opserve.AsyncClient(), opserve_kernels):
             call = getattr(owner, model.name)
-            assert call.__doc__ == model.__doc__
+            assert call.__doc__.startswith(model.__doc__)
+            assert all(f" {name}: " in call.__doc__ for name in inspect.signature(model).parameters)
             assert list(inspect.signature(call).parameters) == list(
                 inspect.signature(model).parameters
             )

@@ -11,7 +11,6 @@ from opserve_schema.errors import OpserveError
 from opserve_schema.model import read
 from opserve_schema.ops.arrays import Reshape
 from opserve_schema.tensors import long_lists, wire
-from opserve_schema.tensors.json_reader import parse_json
 from opserve_schema.tensors.tensor import Sources
 from tests.references import DTYPES
 
@@ -21,12 +20,14 @@ ODD = ["-0", "-0.0", "1.0", "1.5", "300", "-1", "1e39", "1e999", "1e-999", "NaN"
 ODD += ["null", "[]", "[1]", "{}", "", "01", "1,2", "]", str(2**53 + 1), str(2**63), str(2**64)]
 ODD += [str(2**60 + 2**36 + 1)]  # reaches another float32 if it skips float64
 
+KEYS = ("input", "data")
 
-def outcome(text, parse):
+
+def outcome(text, keys):
     try:
-        decoded = wire.decode(memoryview(text), None, parse)
+        decoded = wire.decode(memoryview(text), None, keys)
         sources = Sources(None, decoded.infinities_are_overflow)
-        array = read(Reshape, decoded.document, sources).input
+        array = read(Reshape, decoded.document, sources).input.data
     except OpserveError as error:
         return type(error), str(error)
     return array.dtype, array.shape, repr(array.tolist())
@@ -49,9 +50,9 @@ def test_agrees_with_the_ordinary_reader(monkeypatch, size):
         data = "[" + " " * 2048 + nested(shape, number)[1:]
         tensor = rng.choice([data, f'{{"data": {data}, "dtype": "{rng.choice(DTYPES)}"}}'])
         text = f'{{"shape": [-1, 1], "input": {tensor}{rng.choice("}}}}}}},")}'.encode()
-        assert outcome(text, long_lists.parse_with_tensors) == outcome(text, parse_json), text
+        assert outcome(text, KEYS) == outcome(text, ()), text
         with suppress(OpserveError):
-            shortcuts += "numbers of shape" in repr(long_lists.parse_with_tensors(text))
+            shortcuts += "numbers of shape" in repr(long_lists.parse_with_tensors(text, KEYS))
     assert shortcuts > 500
 
 

@@ -12,6 +12,7 @@ from rich.table import Table
 from opserve_kernels.records.tfrecord.read import find_files
 from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
 from opserve_schema.tensors import wire
+from opserve_schema.tensors.dtypes import ceil_div
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _KINDS = {"example": "Examples", "sequence_example": "SequenceExamples", "other": "not Examples"}
@@ -89,9 +90,11 @@ def _values(stats: FeatureStats) -> str:
     parts = []
     if stats.histogram:
         counts = stats.histogram.counts
-        step = -(-len(counts) // 12)
+        step = ceil_div(len(counts), 12)
         heights = [sum(counts[at : at + step]) for at in range(0, len(counts), step)]
-        bars = "".join(_BARS[-(-height * (len(_BARS) - 1) // max(heights))] for height in heights)
+        bars = "".join(
+            _BARS[ceil_div(height * (len(_BARS) - 1), max(heights))] for height in heights
+        )
         parts.append(f"{bars:12} {_span(stats.min, stats.max)}, mean {stats.mean:.6g}")
     if stats.non_finite:
         parts.append(f"{stats.non_finite:,} not finite")

@@ -4,22 +4,19 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
-from opserve_app.cache import Cache, Lease
 from opserve_app.settings import Settings
+from opserve_app.sources import Lease, TensorCache
 from opserve_kernels.codegen import threads
-from opserve_schema.budget import MIB, Budget
+from opserve_schema.budget import Budget
 from opserve_schema.errors import Busy, Timeout, Unavailable
 
 Result = TypeVar("Result")
-
-# Up to here a request runs on the event loop, which is quicker than handing it to a thread.
-_CHEAP_BODY_BYTES = 1 << 14
-_CHEAP_WORK = 2_000_000
 
 
 class Allowance:
@@ -45,7 +42,10 @@ class Allowance:
 class Service:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.cache = Cache(settings.cache_bytes)
+        if settings.threads:
+            threads.set_size(settings.threads)
+        self.cache = TensorCache(settings.cache_bytes)
+        self.pool = ThreadPoolExecutor(threads.size(), thread_name_prefix="opserve")
         self.warm = threading.Event()
         self.draining = False
         self.memory = Allowance(settings, "max_inflight_bytes")
@@ -64,10 +64,6 @@ class Service:
             raise Busy(f"{self.on_pool} requests are running or waiting (OPSERVE_MAX_QUEUE)")
 
 
-class _NotCheap(Exception):
-    """A small body named much work."""
-
-
 class Job(Budget):
     """One request's budget. It holds its memory and cache entries until the reply has been sent."""
 
@@ -78,7 +74,6 @@ class Job(Budget):
         self.cleanup = contextlib.ExitStack()
         self._for_body = 0
         self._held = {service.memory: 0, service.disk: 0}
-        self._on_loop = False
         self._stop: Exception | None = None
 
     def hold_for_body(self, size: int) -> None:
@@ -89,8 +84,6 @@ class Job(Budget):
         if self._stop:
             raise self._stop
         super().spend(memory, work)
-        if self._on_loop and (self.work > _CHEAP_WORK or self.memory > MIB):
-            raise _NotCheap
         self._reserve()
 
     def _reserve(self) -> None:
@@ -107,13 +100,8 @@ class Job(Budget):
             allowance.reserve(needed - self._held[allowance])
             self._held[allowance] = needed
 
-    async def run(self, work: Callable[[], Result], body_size: int, receive: Receive) -> Result:
-        """Does `work` under this budget. Work is pure, so it may be started twice."""
-        if body_size <= _CHEAP_BODY_BYTES and self.service.warm.is_set():
-            self._on_loop = True
-            with contextlib.suppress(_NotCheap):
-                return self._charged(work)
-            self._on_loop, self.memory, self.work = False, 0, 0
+    async def run(self, work: Callable[[], Result], receive: Receive) -> Result:
+        """Does `work` on a thread of the pool, under this budget."""
         self.service.check_queue()
         self.service.on_pool += 1
         watcher = asyncio.create_task(self._watch(receive))
@@ -130,7 +118,7 @@ class Job(Budget):
             await asyncio.wait([watcher], timeout=0.05)
         if watcher.done():
             raise watcher.result()
-        future = threads.executor().submit(self._charged, work)
+        future = self.service.pool.submit(self._charged, work)
         result = asyncio.wrap_future(future)
         either: list[asyncio.Future[Any]] = [result, watcher]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -149,6 +137,7 @@ class Job(Budget):
             self._stop = ClientDisconnect()
         except TimeoutError:
             self._stop = Timeout(f"the work took over {seconds:g} s (OPSERVE_DEADLINE_SECONDS)")
+        self.stopped[0] = True
         return self._stop
 
     def _charged(self, work: Callable[[], Result]) -> Result:
@@ -156,7 +145,7 @@ class Job(Budget):
             return work()
 
     def close(self) -> None:
-        self._stop = ClientDisconnect()
+        self._stop, self.stopped[0] = ClientDisconnect(), True
         self.lease.close()
         self.cleanup.close()
         for allowance, held in self._held.items():

@@ -4,7 +4,7 @@ import asyncio
 import errno
 import tempfile
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -20,11 +20,12 @@ from opserve_schema.tensors import wire
 # Text, its outline and a Python object for each value. Short strings in lists reach this.
 _JSON_EXPANSION = 24
 _READER_BYTES = 64 * budget.MIB  # blocks of a file, and a row group on its way out
+_MOST_INFLATION = 1032  # that deflate can reach
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-class Body:
+class Incoming:
     """A body that holds JSON, perhaps compressed and perhaps followed by tensors."""
 
     def __init__(self, request: Request, job: Job, length_header: str) -> None:
@@ -40,7 +41,7 @@ class Body:
     @property
     def size(self) -> int:
         """What decoding may have to read."""
-        return len(self._data) * (1 if self._encoding == "identity" else 1000)
+        return len(self._data) * (1 if self._encoding == "identity" else _MOST_INFLATION)
 
     async def read(self) -> None:
         self._job.service.check_queue()
@@ -59,9 +60,12 @@ class Body:
             self._data[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
 
-    def decode(self, parse: wire.Parse) -> wire.Decoded:
+    def decode(self, tensor_keys: Collection[str] | None) -> wire.Decoded:
+        """With no `tensor_keys` at all, the body has no JSON."""
         data = self._data if self._encoding == "identity" else self._inflated()
-        return wire.decode(data, self._json_length, parse)
+        if tensor_keys is None:
+            return wire.Decoded(None, data, infinities_are_overflow=False)
+        return wire.decode(data, self._json_length, tensor_keys)
 
     def _admit(self, size: int, plain: bool) -> None:
         """Checks the limits for a body of `size`, and reserves what parsing it will take."""

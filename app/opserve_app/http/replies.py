@@ -1,6 +1,6 @@
 """From a request to its reply: read, decode, work under a budget, and send."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from starlette.requests import Request
@@ -8,11 +8,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from opserve_app.http.admission import Job
-from opserve_app.http.body import Body
+from opserve_app.http.body import Incoming
 from opserve_app.sources import RequestSources
+from opserve_app.tasks import SMALL_BODY_BYTES, Task
 from opserve_schema.model import field, model, read
 from opserve_schema.tensors import wire
-from opserve_schema.tensors.long_lists import parse_with_tensors
 
 Result = TypeVar("Result")
 
@@ -75,17 +75,22 @@ def job_of(request: Request) -> Job:
 
 async def work_on(
     request: Request,
-    work: Callable[[Any, RequestSources], Result],
+    task_for: Callable[[Any, RequestSources], Task[Result]],
+    tensor_keys: Collection[str] | None,
     length_header: str = wire.JSON_LENGTH,
-    parse: wire.Parse = parse_with_tensors,
 ) -> Result:
-    """Reads the body, and calls `work` with its JSON, off the event loop unless it is cheap."""
+    """Reads the body, and runs the task for its JSON, off the event loop unless it is small."""
     job = job_of(request)
-    body = Body(request, job, length_header)
+    body = Incoming(request, job, length_header)
     await body.read()
 
-    def decode_and_work() -> Result:
-        decoded = body.decode(parse)
-        return work(decoded.document, RequestSources(decoded, job.lease))
+    def decode() -> Task[Result]:
+        decoded = body.decode(tensor_keys)
+        return task_for(decoded.document, RequestSources(decoded, job.lease))
 
-    return await job.run(decode_and_work, body.size, request.receive)
+    if body.size > SMALL_BODY_BYTES or not job.service.warm.is_set():
+        return await job.run(lambda: decode().run(), request.receive)
+    with job.active():
+        if (task := decode()).is_small():
+            return task.run()
+    return await job.run(task.run, request.receive)

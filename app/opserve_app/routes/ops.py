@@ -1,4 +1,4 @@
-"""A route for each op in the kernel table, and one for pipelines."""
+"""A route for each op in the table, and one for pipelines."""
 
 from typing import Any
 
@@ -8,34 +8,30 @@ from starlette.responses import Response
 
 from opserve_app.http.openapi import Route
 from opserve_app.http.replies import TensorQuery, respond, style_of, work_on
-from opserve_app.pipeline import run_pipeline
 from opserve_app.sources import RequestSources
-from opserve_kernels.calls import KERNELS, run
+from opserve_app.tasks import Task
 from opserve_schema.graph import Pipeline
-from opserve_schema.ops.examples import EncodeExamples
-from opserve_schema.ops.op import Op, result_type
+from opserve_schema.ops.op import Op, result_type, tensor_keys
+from opserve_schema.ops.table import OPS, STEP_OPS
 from opserve_schema.tensors import wire
-from opserve_schema.tensors.json_reader import parse_json
-from opserve_schema.tensors.long_lists import parse_with_tensors
 
 
 def routes() -> list[Route]:
-    return [_route(model) for model in (*KERNELS, Pipeline)]
+    single = [_route(op, tensor_keys(op)) for op in OPS.values()]
+    return [*single, _route(Pipeline, tensor_keys(*STEP_OPS.values()))]
 
 
-def _route(model: type[Op[Any]]) -> Route:
-    # The keys of examples are the caller's own, so no name marks a tensor there.
-    parse = parse_json if model is EncodeExamples else parse_with_tensors
-
+def _route(model: type[Op[Any]], keys: frozenset[str]) -> Route:
     async def handle(request: Request) -> Response:
         style = style_of(request)
 
-        def work(fields: Any, sources: RequestSources) -> wire.Body:
-            op = sources.read_op(model, fields)
-            result = run_pipeline(op, sources) if isinstance(op, Pipeline) else run(op)
-            return wire.Writer(style).body(op.reply(result, style))
+        def task_for(fields: Any, sources: RequestSources) -> Task[wire.Body]:
+            def reply(result: Any) -> wire.Body:
+                return wire.Writer(style).body(model.reply(result, style))
 
-        return respond(await work_on(request, work, parse=parse))
+            return Task(model, fields, sources, reply)
+
+        return respond(await work_on(request, task_for, keys))
 
     handle.__doc__ = model.__doc__
     reply = result_type(model)

@@ -25,7 +25,6 @@ _MEDIA_TYPES = {
     "parquet": "application/vnd.apache.parquet",
     "records": "text/plain",
 }
-_NEVER_CHEAP = 1 << 30  # a small file may inflate to a large one
 
 
 @model
@@ -58,7 +57,7 @@ async def inspect(request: Request) -> Response:
         report = inspect_tfrecord(upload, salvage=query.salvage)
         return wire.Writer(wire.Style(int64_as_string=query.int64 == "string")).body(report)
 
-    return respond(await job.run(work, _NEVER_CHEAP, request.receive))
+    return respond(await job.run(work, request.receive))
 
 
 async def convert(request: Request) -> Response:
@@ -85,7 +84,7 @@ async def convert(request: Request) -> Response:
             check_size()
         return output, conversion
 
-    output, conversion = await job.run(work, _NEVER_CHEAP, request.receive)
+    output, conversion = await job.run(work, request.receive)
     headers = {
         "Content-Type": _MEDIA_TYPES[options.format],
         "Content-Length": str(output.tell()),

@@ -4,7 +4,7 @@ import functools
 import inspect
 import zlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_origin
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -14,16 +14,17 @@ from opserve_app.http.openapi import Route
 from opserve_app.http.replies import Streamed, job_of, json_reply, work_on
 from opserve_app.routes import health
 from opserve_app.sources import RequestSources
+from opserve_app.tasks import Task
 from opserve_schema import __version__, budget
 from opserve_schema.errors import NotFound, brief, not_one_of
-from opserve_schema.graph import STEP_OPS
-from opserve_schema.ops.op import Op
+from opserve_schema.ops.op import Op, result_type, roles_of
+from opserve_schema.ops.table import STEP_OPS
 from opserve_schema.records.tfrecord import WINDOW_BITS
 from opserve_schema.tensors import wire
-from opserve_schema.tensors.long_lists import parse_with_tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _SAMPLE_BYTES, _LEAST_RATIO = 4096, 16
+_Encoded = tuple[wire.Body, dict[str, str]]
 _PLATFORM = "opserve"
 _ENCODINGS = {"gzip": WINDOW_BITS["gzip"], "deflate": WINDOW_BITS["zlib"]}
 
@@ -73,15 +74,18 @@ def _model(request: Request) -> type[Op[Any]]:
 
 
 def _metadata(model: type[Op[Any]]) -> ModelMetadata:
-    def describe(name: str) -> TensorMetadata:
-        first = f"{name}_0" if name in ("inputs", "outputs") else name
-        return TensorMetadata(first, "BYTES" if name == "records" else "FP32", [-1])
+    def describe(name: str, is_list: bool, are_records: bool = False) -> TensorMetadata:
+        return TensorMetadata(name + "_0" * is_list, "BYTES" if are_records else "FP32", [-1])
 
-    names, fields = (*model.tensors, *model.other_tensors), inspect.signature(model).parameters
-    needed = [name for name in names if fields[name].default is inspect.Parameter.empty]
-    inputs = list(map(describe, needed))
-    optional = [describe(name) for name in names if name not in needed]
-    outputs = [describe(model.reply_key)] if model.reply_key else []
+    fields = inspect.signature(model).parameters
+    inputs: list[TensorMetadata] = []
+    optional: list[TensorMetadata] = []
+    for name, role in roles_of(model).items():
+        is_needed = fields[name].default is inspect.Parameter.empty
+        tensor = describe(name, role.is_list, role.dtype == "records")
+        (inputs if is_needed else optional).append(tensor)
+    gives_list = get_origin(result_type(model)) is list
+    outputs = [describe(model.reply_key, gives_list)] if model.reply_key else []
     return ModelMetadata(model.name, ["1"], _PLATFORM, inputs, outputs, optional)
 
 
@@ -132,17 +136,19 @@ async def infer(request: Request) -> Response:
     model, accepted = _model(request), request.headers.get("accept-encoding", "")
     is_raw = request.headers.get(JSON_LENGTH) == "0"
 
-    def work(document: Any, sources: RequestSources) -> tuple[wire.Body, dict[str, str]]:
-        if is_raw:
-            inputs = {each.name: (each.datatype, each.shape) for each in _metadata(model).inputs}
-            document = inference.raw_request(inputs, sources)
-        body = inference.infer(model, document, sources, job_of(request).id)
+    def compress(body: wire.Body) -> _Encoded:
         if accepted in _ENCODINGS and _repays_compression(body):
             return _compressed(body, accepted), {"Content-Encoding": accepted}
         return body, {}
 
-    parse = (lambda nothing: None) if is_raw else parse_with_tensors
-    body, encoded = await work_on(request, work, JSON_LENGTH, parse)
+    def task_for(document: Any, sources: RequestSources) -> Task[_Encoded]:
+        if is_raw:
+            inputs = {each.name: (each.datatype, each.shape) for each in _metadata(model).inputs}
+            document = inference.raw_request(inputs, sources)
+        return inference.infer(model, document, sources, job_of(request).id, compress)
+
+    keys = None if is_raw else ["data"]
+    body, encoded = await work_on(request, task_for, keys, JSON_LENGTH)
     return Streamed(body.pieces(), body.headers(JSON_LENGTH) | encoded)
 
 

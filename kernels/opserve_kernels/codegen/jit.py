@@ -5,7 +5,6 @@ or in `warm_up`, so no odd array can start a compilation later.
 """
 
 import contextlib
-import functools
 import hashlib
 import inspect
 import os
@@ -14,23 +13,37 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Generic, NamedTuple, ParamSpec, TypeVar, cast, get_args
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    TypeVar,
+    cast,
+    get_args,
+    get_type_hints,
+)
 
 import numba
 import numpy as np
 import numpy.ma  # else Numba imports it at the first call, where a fork could catch its lock
 import numpy.typing as npt
+from filelock import FileLock
 from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
+from opserve_schema.ops import functions
 from opserve_schema.tensors.dtypes import Array, DType
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FLOAT_DTYPES: tuple[DType, ...] = (np.dtype(np.float32), np.dtype(np.float64))
+FLOAT32: DType = np.dtype(np.float32)
+FLOAT64: DType = np.dtype(np.float64)
+FLOAT_DTYPES = (FLOAT32, FLOAT64)
 
 
 class Vectors(NamedTuple):
@@ -68,8 +81,7 @@ class ArrayOf(NamedTuple):
     writable: bool = False
 
 
-Floats = Annotated[Array, ArrayOf()]
-FloatsOut = Annotated[Array, ArrayOf(writable=True)]
+Float32sOut = Annotated[Array, ArrayOf(np.float32, writable=True)]
 Ints = Annotated[Array, ArrayOf(np.int64)]
 IntsOut = Annotated[Array, ArrayOf(np.int64, writable=True)]
 Bytes = Annotated[Array, ArrayOf(np.uint8)]
@@ -80,63 +92,85 @@ wide: Callable[[Any], int] = cast(Any, np.int64)
 
 # Kernels allocate nothing, so they need not count references, which slowed the scanner.
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "_nrt": False}
-_HELPER_OPTIONS = _OPTIONS | {"no_cpython_wrapper": True}
-no_fork = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child would inherit the compiler's locks, held by nobody
-    os.register_at_fork(
-        before=no_fork.acquire,
-        after_in_parent=no_fork.release,
-        after_in_child=no_fork.release,
-    )
+NATIVE_ONLY = {"no_cpython_wrapper": True}
 
 
-class Kernel(Generic[Arguments, Result]):
-    """A compiled function to call from Python. Its first argument picks the float dtype."""
+def hold_at_fork(lock: "threading.RLock") -> None:
+    """Makes a fork wait for `lock`. Else a child might inherit it, held by nobody."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
-    def __init__(
-        self, function: Callable[Arguments, Result], dtypes: tuple[DType, ...], nogil: bool
-    ) -> None:
-        self._function, self._nogil = function, nogil
+
+no_fork = threading.RLock()  # held around the compiler and imports, which have locks of their own
+hold_at_fork(no_fork)
+
+
+class Compilable:
+    """A function, and its machine code for each float dtype that it takes, if it takes any."""
+
+    def __init__(self, function: Callable[..., Any], dtypes: tuple[DType, ...]) -> None:
+        self.function = function
         self.dtypes: tuple[DType | None, ...] = dtypes or (None,)
-        self._compiled: dict[DType | None, Callable[Arguments, Result]] = {}
+        self.compiled: dict[DType | None, Any] = {}
+        COMPILABLES.append(self)
+
+    def signature(self, dtype: DType | None) -> tuple[Any, dict[str, Any]]:
+        """Numba's signature and options."""
+        raise NotImplementedError
+
+    def compile(self, dtype: DType | None) -> Any:
+        with no_fork:
+            if dtype not in self.compiled:
+                signature, options = self.signature(dtype)
+                with _caching(self.name(dtype)) as cache:
+                    jit = numba.njit([signature], cache=cache, **_OPTIONS, **options)
+                    self.compiled[dtype] = jit(self.function)
+        return self.compiled[dtype]
+
+    def name(self, dtype: DType | None) -> str:
+        return f"{self.function.__module__}.{self.function.__name__}-{dtype}"
+
+
+COMPILABLES: list[Compilable] = []
+
+
+class Kernel(Compilable, Generic[Arguments, Result]):
+    """A compiled function to call from Python."""
+
+    def __init__(self, function: Callable[Arguments, Result], nogil: bool) -> None:
+        super().__init__(function, ())
+        self._nogil = nogil
+
+    def signature(self, dtype: DType | None) -> tuple[Any, dict[str, Any]]:
+        parameters = inspect.signature(self.function).parameters.values()
+        return tuple(numba_type(each.annotation) for each in parameters), {"nogil": self._nogil}
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        dtype = cast(Array, args[0]).dtype if len(self.dtypes) > 1 else self.dtypes[0]
-        return (self._compiled.get(dtype) or self.compile(dtype))(*args, **kwargs)
-
-    def compile(self, dtype: DType | None) -> Callable[Arguments, Result]:
-        with no_fork:
-            if dtype not in self._compiled:
-                parameters = inspect.signature(self._function).parameters.values()
-                signature = tuple(_numba_type(entry.annotation, dtype) for entry in parameters)
-                jit = functools.partial(numba.njit, [signature], nogil=self._nogil, **_OPTIONS)
-                name = f"{self._function.__module__}.{self._function.__name__}-{dtype}"
-                with _caching(name) as cache:
-                    self._compiled[dtype] = jit(cache=cache)(self._function)
-        return self._compiled[dtype]
-
-
-KERNELS: list[Kernel[..., Any]] = []
+        result: Result = (self.compiled.get(None) or self.compile(None))(*args, **kwargs)
+        return result
 
 
 def kernel(
-    dtypes: tuple[DType, ...] = (), nogil: bool = True
+    nogil: bool = True,
 ) -> Callable[[Callable[Arguments, Result]], Kernel[Arguments, Result]]:
-    def register(function: Callable[Arguments, Result]) -> Kernel[Arguments, Result]:
-        KERNELS.append(compiled := Kernel(function, dtypes, nogil))
-        return compiled
-
-    return register
+    return lambda function: Kernel(function, nogil)
 
 
 def helper(function: Function) -> Function:
     """A function that kernels inline."""
-    return cast(Function, numba.njit(forceinline=True, **_HELPER_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **_OPTIONS, **NATIVE_ONLY)(function))
+
+
+def pasted(function: Function) -> Function:
+    """A function whose text goes into its callers, so that it may return a part of an array."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS, **NATIVE_ONLY)(function))
 
 
 def outlined(function: Function) -> Function:
     """A function that kernels call, for paths too long or rare to inline."""
-    return cast(Function, numba.njit(**_HELPER_OPTIONS)(function))
+    return cast(Function, numba.njit(**_OPTIONS, **NATIVE_ONLY)(function))
 
 
 def primitive(signature: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -162,7 +196,16 @@ def array_over(context: Any, builder: Any, pointer: Any, size: Any, element: Any
     return array._getvalue()
 
 
-def _numba_type(annotation: Any, dtype: DType | None) -> Any:
+def row_type(fields: type) -> DType:
+    """Turns a class of annotations into the dtype of a table's rows.
+
+    A field is `int`, a NumPy type, or `Annotated[Any, int, length]`.
+    """
+    hints = get_type_hints(fields, include_extras=True).items()
+    return np.dtype([(name, *(get_args(hint)[1:] or [hint])) for name, hint in hints])
+
+
+def numba_type(annotation: Any, dtype: DType | None = None) -> Any:
     if annotation in (int, bool, float):
         return numba.from_dtype(np.dtype(annotation))
     array = get_args(annotation)[1]
@@ -174,7 +217,8 @@ def _fingerprint() -> str:
     """All that compiled code depends on. Numba misses a change to a callee in another file."""
     target = (sys.version, numba.__version__, numba.config.CPU_NAME, _FEATURES)
     digest = hashlib.sha256(repr((target, numba.config.BOUNDSCHECK)).encode())
-    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+    # Formulas are compiled in, and they live with the ops' descriptions.
+    for source in [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(functions.__file__)]:
         # Numba's own cache goes by these two, so a copy or a new install finds nothing in it.
         digest.update(repr((source, source.stat().st_mtime)).encode() + source.read_bytes())
     return digest.hexdigest()[:16]
@@ -202,16 +246,17 @@ def _caching(name: str) -> Iterator[bool]:
         yield False
         return
     folder, stamp = root / name, root / f"{name}.sha256"
-    with contextlib.suppress(OSError):
-        if stamp.read_bytes() != _checksum(folder):
-            shutil.rmtree(folder)
-    users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-    try:
-        yield True
-    finally:
-        numba.config.CACHE_DIR = users_folder
-    with contextlib.suppress(OSError):
-        stamp.write_bytes(_checksum(folder))
+    with FileLock(root / f"{name}.lock"):  # waits for a process that is compiling it already
+        with contextlib.suppress(OSError):
+            if stamp.read_bytes() != _checksum(folder):
+                shutil.rmtree(folder)
+        users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            yield True
+        finally:
+            numba.config.CACHE_DIR = users_folder
+        with contextlib.suppress(OSError):
+            stamp.write_bytes(_checksum(folder))
 
 
 def _checksum(folder: Path) -> bytes:

@@ -1,18 +1,15 @@
 """Writes LLVM vector code in Python's syntax. Every vector kernel stands on this file.
 
-A function under `@emitted` runs once, at compile time: its Python loops unroll, and `v.loop`,
-`v.when` and `v.cases` become branches. Its pointers are raw, and nothing checks their bounds.
+Such code runs at compile time: its Python loops unroll, and `v.loop`, `v.when` and `v.cases`
+become branches. Its pointers are raw, and nothing checks their bounds.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import numpy as np
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from opserve_kernels.codegen.jit import VECTORS
 
@@ -33,40 +30,51 @@ class Value:
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder, self.raw = builder, raw
 
-    def _raw(self, other: "Operand") -> Any:
+    def _raw(self, other: "Term") -> Any:
         if isinstance(other, Value):
             return other.raw
         if isinstance(self.raw.type, ir.VectorType):
             return ir.Constant(self.raw.type, [float(other)] * self.raw.type.count)
         return ir.Constant(_I64, other)
 
-    def _apply(self, name: str, other: "Operand") -> "Value":
+    def _apply(self, name: str, other: "Term") -> "Value":
         prefix = "f" if isinstance(self.raw.type, ir.VectorType) else ""
         return Value(self.builder, getattr(self.builder, prefix + name)(self.raw, self._raw(other)))
 
-    def _compare(self, operator: str, other: "Operand") -> "Value":
+    def _compare(self, operator: str, other: "Term") -> "Value":
         floats = isinstance(self.raw.type, ir.VectorType)
         compare = self.builder.fcmp_ordered if floats else self.builder.icmp_signed
         return Value(self.builder, compare(operator, self.raw, self._raw(other)))
 
-    def __add__(self, other: "Operand") -> "Value":
+    def __add__(self, other: "Term") -> "Value":
         if isinstance(self.raw.type, ir.PointerType):
             return Value(self.builder, self.builder.gep(self.raw, [self._raw(other)]))
         return self._apply("add", other)
 
-    def __sub__(self, other: "Operand") -> "Value":
+    def __sub__(self, other: "Term") -> "Value":
         return self._apply("sub", other)
 
-    def __mul__(self, other: "Operand") -> "Value":
+    def __mul__(self, other: "Term") -> "Value":
         return self._apply("mul", other)
 
-    def __rshift__(self, other: "Operand") -> "Value":
+    def __truediv__(self, other: "Term") -> "Value":
+        return self._apply("div", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rtruediv__(self, other: float) -> "Value":
+        return Value(self.builder, self._raw(other)) / self
+
+    def __neg__(self) -> "Value":
+        return Value(self.builder, self.builder.fneg(self.raw))
+
+    def __rshift__(self, other: "Term") -> "Value":
         return self._apply("ashr", other)
 
-    def __lt__(self, other: "Operand") -> "Value":
+    def __lt__(self, other: "Term") -> "Value":
         return self._compare("<", other)
 
-    def __gt__(self, other: "Operand") -> "Value":
+    def __gt__(self, other: "Term") -> "Value":
         return self._compare(">", other)
 
     def __and__(self, other: "Value") -> "Value":
@@ -78,19 +86,20 @@ class Value:
     def read(self) -> "Value":
         return Value(self.builder, self.builder.load(self.raw))
 
-    def equals(self, other: "Operand") -> "Value":
+    def equals(self, other: "Term") -> "Value":
         return self._compare("==", other)
 
     def is_nan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
-    def choose(self, chosen: "Value", otherwise: "Operand") -> "Value":
-        """`chosen` where this condition holds."""
-        picked = self.builder.select(self.raw, chosen.raw, chosen._raw(otherwise))
+    def choose(self, chosen: "Term", otherwise: "Term") -> "Value":
+        """`chosen` where this condition holds. One of the two may be a plain number."""
+        typed = cast(Value, chosen if isinstance(chosen, Value) else otherwise)
+        picked = self.builder.select(self.raw, typed._raw(chosen), typed._raw(otherwise))
         return Value(self.builder, picked)
 
 
-Operand = Value | float
+Term = Value | float
 
 
 class Variable:
@@ -183,6 +192,23 @@ class Emitter:
 
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
         return self._call("fmuladd", [a.raw, b.raw, addend.raw])
+
+    def exact(self, name: str, vector: Value) -> Value:
+        """One of LLVM's functions that CPUs have an instruction for, such as `sqrt`."""
+        return self._call(name, [vector.raw])
+
+    def by_lane(self, name: str, *vectors: Value) -> Value:
+        """A function of the C library, such as `exp`, called for each lane."""
+        builder, element = self.builder, self._type.element
+        kind = ir.FunctionType(element, [element] * len(vectors))
+        symbol = name + "f" * (self._itemsize == 4)
+        function = cgutils.get_or_insert_function(builder.module, kind, symbol)
+        result = Variable(vectors[0])
+        with self.loop(self.integer(self.lanes)) as lane:
+            arguments = [builder.extract_element(vector.raw, lane.raw) for vector in vectors]
+            found = builder.call(function, arguments)
+            result.value = self._value(builder.insert_element(result.value.raw, found, lane.raw))
+        return result.value
 
     def shuffle(self, a: Value, b: Value, order: Sequence[int]) -> Value:
         """Picks lanes from `a` followed by `b`."""
@@ -290,46 +316,3 @@ class Emitter:
 
     def _value(self, raw: Any) -> Value:
         return Value(self.builder, raw)
-
-
-class Fields:
-    """A record of int64s, read by name. An array field gives a list."""
-
-    def __init__(self, builder: Any, address: Any, dtype: Any) -> None:
-        self._builder, self._dtype = builder, dtype
-        self._words = Value(builder, builder.bitcast(address, _I64.as_pointer()))
-
-    def __getattr__(self, name: str) -> Any:
-        kind, offset = self._dtype.fields[name][:2]
-        places = (self._words + (offset // 8 + index) for index in range(kind.itemsize // 8))
-        words = [place.read() for place in places]
-        return words if kind.shape else words[0]
-
-
-def emitted(emit: Callable[..., None]) -> Callable[..., None]:
-    """Makes `emit(v, *arguments)` callable from a kernel, without the `v`.
-
-    An array arrives as a pointer to its first element, a record as `Fields`, and a tuple as a
-    list. The first array gives `v` its dtype.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def wrap(kind: Any, raw: Any) -> Any:
-            if isinstance(kind, types.BaseTuple):
-                return list(map(wrap, kind, cgutils.unpack_tuple(builder, raw)))
-            if isinstance(kind, types.Array):
-                return Value(builder, context.make_array(kind)(context, builder, raw).data)
-            if isinstance(kind, types.Record):
-                return Fields(builder, raw, np.dtype(kind.dtype))
-            return Value(builder, raw)
-
-        kinds = signature.args[0]
-        floats = next((k.dtype for k in kinds if isinstance(k, types.Array)), types.float32)
-        emit(Emitter(builder, context.get_value_type(floats)), *wrap(kinds, arguments[0]))
-
-    def declare(typing_context: Any, *kinds: Any) -> Any:
-        return types.void(types.StarArgTuple.from_types(kinds)), generate
-
-    declare.__name__ = emit.__name__
-    call: Callable[..., None] = intrinsic(declare)
-    return call

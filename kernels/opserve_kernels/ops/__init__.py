@@ -1,1 +1,1 @@
-"""A file for each family of ops: the steps that they become, and their kernels."""
+"""The kernel of each op: a lowering into steps, their actions, and the routines that they call."""

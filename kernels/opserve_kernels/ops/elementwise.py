@@ -1,91 +1,189 @@
-"""The ops that take about as long as a copy."""
+"""Functions of each element. A chain of them is one pass over memory.
 
+A block of the output stays in the L1 cache while each link of the chain takes its turn on it.
+Nothing is compiled for a particular chain.
+"""
+
+from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve_host.memory import aligned_empty
-from opserve_kernels.codegen import threads
-from opserve_kernels.codegen.jit import FLOAT_DTYPES, Floats, FloatsOut, IntsOut, kernel
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.jit import FLOAT_DTYPES
+from opserve_kernels.codegen.routine import Words, Worker, routine
 from opserve_kernels.codegen.threads import claim
+from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
+from opserve_kernels.ops.casting import converted, widened
+from opserve_kernels.ops.moving import reshaped
+from opserve_kernels.ops.sweep import (
+    Block,
+    Extent,
+    Sweep,
+    View,
+    blocks_of,
+    extent_of,
+    locate,
+    merge_axes,
+    plan_sweep,
+)
+from opserve_kernels.planner.draft import Action, Draft, Step, lowers
+from opserve_kernels.planner.plan import Run
+from opserve_kernels.planner.program import BYTE_WORK, Program
 from opserve_schema import budget
-from opserve_schema.errors import InvalidArgument
-from opserve_schema.ops.arrays import Affine, Cast, Reshape, Round, Transpose
-from opserve_schema.tensors.dtypes import NAMES, Array, DType, Shape
+from opserve_schema.ops.elementwise import Affine, Binary, Round, Unary, broadcast
+from opserve_schema.ops.functions import BINARY, FUNCTIONS
+from opserve_schema.tensors.dtypes import SLICE, Shape
+from opserve_schema.tensors.tensor import Operand
 
-_TASK = 1 << 15  # elements
-
-
-def _empty(shape: Shape, dtype: DType) -> Array:
-    budget.spend_on(shape, dtype.itemsize)
-    return aligned_empty(shape, dtype)
-
-
-def _copy(array: Array, dtype: DType) -> Array:
-    copy = _empty(array.shape, dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.copyto(copy, array, casting="unsafe")
-    return copy
+SO_FAR = -1
+"""In a link, the result of the link before it."""
+_BLOCK_BYTES = 1 << 13  # three such blocks fit the L1 cache
+_CODES = {name: code for code, name in enumerate(FUNCTIONS)}
 
 
-def round(op: Round) -> Array:
-    x = op.input
-    if x.dtype.kind != "f":
-        return _copy(x, x.dtype)
-    y, work = _empty(x.shape, x.dtype), threads.BYTE_WORK * x.nbytes
-    if (
-        threads.is_shared(work)
-        and x.dtype in FLOAT_DTYPES
-        and x.flags.c_contiguous
-        and x.flags.aligned
-    ):
-        threads.share(partial(_round, x.ravel(), y.ravel()), -(-x.size // _TASK), work, None)
-    else:
-        with np.errstate(invalid="ignore"):  # signalling NaNs
-            np.rint(x, out=y)
+class Link(NamedTuple):
+    """A function, and its arguments among the step's inputs. A unary one has the same twice."""
+
+    function: str
+    first: int
+    second: int
+
+
+@dataclass(frozen=True)
+class Chain(Action):
+    """Its inputs have the rank of its output, and broadcast."""
+
+    name = "elementwise"
+    links: tuple[Link, ...]
+
+    def permuted(self, order: Shape) -> "Chain":
+        return self
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (y,) = step.outputs
+        if y.dtype.kind != "f":
+            program.host(partial(_on_integers, step, self.links[0].function))
+            return
+        views = list(map(View.of, [*step.inputs, y]))  # so that SO_FAR names the output
+        axes, columns = merge_axes(y.shape, views), _BLOCK_BYTES // y.dtype.itemsize
+        rows = max(columns // axes[-1].size, 1) if axes else 1
+        sweep, tasks = plan_sweep(views, axes, (rows, columns))
+        functions, firsts, seconds = zip(*self.links, strict=True)
+        job = _Job(
+            sweep,
+            functions=[_CODES[name] for name in functions],
+            firsts=[index % len(views) for index in firsts],
+            seconds=[index % len(views) for index in seconds],
+        )
+        program.call(_run_chain, y.dtype, job, tasks, BYTE_WORK * y.nbytes * len(self.links))
+
+
+def _on_integers(step: Step, function: str, run: Run) -> None:
+    arrays = list(map(run.array, [*step.inputs, *step.outputs]))
+    modes: Any = [["readonly"]] * len(step.inputs) + [["writeonly"]]
+    with np.nditer(arrays, ["external_loop", "buffered"], modes, buffersize=SLICE) as slices:
+        for *given, made in slices:
+            budget.spend()
+            made[...] = FUNCTIONS[function].formula(np, *given)
+
+
+def mapped(draft: Draft, function: str, x: Operand, other: Operand | None = None) -> Operand:
+    """Adds a chain of one link."""
+    shape = broadcast(x.shape, other.shape) if other else x.shape
+    inputs = [
+        reshaped(draft, widened(draft, each), (1,) * (len(shape) - each.ndim) + each.shape)
+        for each in filter(None, (x, other))
+    ]
+    chain = Chain((Link(function, 0, len(inputs) - 1),))
+    return converted(draft, draft.apply(chain, inputs, shape), x.dtype)
+
+
+@lowers(Unary)
+def _unary(draft: Draft, op: Unary) -> Operand:
+    return mapped(draft, op.function, op.input)
+
+
+@lowers(Binary)
+def _binary(draft: Draft, op: Binary) -> Operand:
+    return mapped(draft, op.function, op.input, op.other)
+
+
+@lowers(Round)
+def _round(draft: Draft, op: Round) -> Operand:
+    return mapped(draft, "round", op.input) if op.input.dtype.kind == "f" else op.input
+
+
+@lowers(Affine)
+def _affine(draft: Draft, op: Affine) -> Operand:
+    y = op.input
+    trailing = (1,) * (y.ndim - 1 - op.axis % y.ndim) if y.ndim else ()
+    for function, values in (("mul", op.scale), ("add", op.shift)):
+        shape = values.shape and values.shape + trailing
+        y = mapped(draft, function, y, reshaped(draft, values, shape))
     return y
 
 
-@kernel(FLOAT_DTYPES)
-def _round(x: Floats, y: FloatsOut, ranges: IntsOut, own: int) -> None:
-    task = claim(ranges, own)
+def _vector_math(v: Emitter) -> SimpleNamespace:
+    """NumPy's functions, as far as the formulas use them."""
+    exact = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint", "sqrt": "sqrt"}
+    by_lane = {"exp": "exp", "log": "log", "tanh": "tanh", "erf": "erf", "power": "pow"}
+    return SimpleNamespace(
+        where=Value.choose,
+        isnan=Value.is_nan,
+        **{name: partial(v.exact, symbol) for name, symbol in exact.items()},
+        **{name: partial(v.by_lane, symbol) for name, symbol in by_lane.items()},
+    )
+
+
+def _pointer(v: Emitter, block: Block, row: Value, column: Value) -> Value:
+    return v.pointer(block.address + row * block.row_step + column * block.column_step)
+
+
+def _read(v: Emitter, block: Block, row: Value, column: Value, mask: Mask) -> Value:
+    pointer, value = _pointer(v, block, row, column), Variable(v.constant(0))
+    for broadcasts in v.cases(block.column_step.equals(0), [False, True]):
+        value.value = v.splat(pointer) if broadcasts else v.load(pointer, mask)
+    return value.value
+
+
+@emitted
+def _apply_link(
+    v: Emitter, floats: Value, code: Value, y: Block, first: Block, second: Block, extent: Extent
+) -> None:
+    """Writes one function of two blocks to `y`, which either may be. It stays inside them all.
+
+    Along a row, a block is dense, or it has no step and repeats one value.
+    """
+    names, math = list(FUNCTIONS), _vector_math(v)
+    with v.loop(extent.rows) as row, v.loop(extent.columns, v.lanes) as column:
+        mask = v.first(extent.columns - column)
+        result = Variable(x := _read(v, first, row, column, mask))
+        other = _read(v, second, row, column, mask)
+        for index in v.cases(code, range(len(names))):
+            arguments = (x, other) if names[index] in BINARY else (x,)
+            result.value = FUNCTIONS[names[index]].formula(math, *arguments)
+        v.store(_pointer(v, y, row, column), result.value, mask)
+
+
+class _Job(NamedTuple):
+    sweep: Sweep
+    functions: Words
+    firsts: Words
+    seconds: Words
+
+
+@routine(*FLOAT_DTYPES)
+def _run_chain(job: _Job, worker: Worker) -> None:
+    sweep = job.sweep
+    task = claim(worker)
     while task >= 0:
-        for index in range(task * _TASK, min((task + 1) * _TASK, len(x))):
-            y[np.uint64(index)] = np.rint(x[np.uint64(index)])
-        task = claim(ranges, own)
-
-
-def cast(op: Cast) -> Array:
-    x, dtype = op.input, op.dtype
-    y = _copy(x, dtype)
-    if dtype.kind not in "iu" or np.can_cast(x.dtype, dtype):
-        return y
-    budget.spend_on(x.shape, 1)
-    if x.dtype.kind == "f" and (nans := np.isnan(x)).any():
-        index = [int(at) for at in np.unravel_index(nans.argmax(), x.shape)]
-        raise InvalidArgument(f"holds NaN at {index}, which has no {NAMES[dtype]} value", "input")
-    # Saturated after the cast: a float may round the largest integer up, so clipping would wrap.
-    bounds = np.iinfo(dtype)
-    exactly = np.float64 if x.dtype.kind == "f" else int
-    np.copyto(y, dtype.type(bounds.min), where=x <= exactly(bounds.min))
-    np.copyto(y, dtype.type(bounds.max), where=x >= exactly(bounds.max))
-    return y
-
-
-def affine(op: Affine) -> Array:
-    x = op.input
-    trailing = (1,) * (x.ndim - 1 - op.axis)
-    scale, shift = (v.reshape(-1, *trailing) if v.ndim else v for v in (op.scale, op.shift))
-    y = _empty(x.shape, x.dtype)
-    with np.errstate(over="ignore", invalid="ignore"):
-        np.add(np.multiply(x, scale, out=y), shift, out=y)
-    return y
-
-
-def reshape(op: Reshape) -> Array:
-    budget.spend_on(op.output_shape, 0)
-    return _copy(op.input, op.input.dtype).reshape(op.output_shape)
-
-
-def transpose(op: Transpose) -> Array:
-    return _copy(op.input.transpose(op.order), op.input.dtype)
+        for block in blocks_of(sweep, task):
+            y, extent = locate(sweep, len(sweep.starts) - 1, block), extent_of(sweep, block)
+            for link in range(len(job.functions)):
+                first = locate(sweep, job.firsts[link], block)
+                second = locate(sweep, job.seconds[link], block)
+                _apply_link(sweep.floats, job.functions[link], y, first, second, extent)
+        task = claim(worker)

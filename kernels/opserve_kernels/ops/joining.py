@@ -1,68 +1,63 @@
 """Concat, split and concat's gradient: all copy rows between a whole and its parts."""
 
 import math
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
-import numpy as np
-
-from opserve_host.memory import aligned_empty
-from opserve_kernels.codegen import threads
-from opserve_kernels.ops.interleave import copy_rows
-from opserve_schema import budget
+from opserve_kernels.ops.interleave import interleave
+from opserve_kernels.ops.strided import copy
+from opserve_kernels.ops.sweep import View
+from opserve_kernels.planner.draft import Action, Draft, Operands, Step, lowers
+from opserve_kernels.planner.program import Program
 from opserve_schema.ops.arrays import Concat, ConcatGrad, Split
-from opserve_schema.tensors.dtypes import BYTES, Array
-
-_THIN_BYTES = 256  # NumPy calls memmove for each row, which only longer rows repay
-_MANY_ROWS = 1024
+from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.tensor import Operand
 
 
-def concat(op: Concat) -> Array:
-    dtype = op.inputs[0].dtype
-    budget.spend_on(op.output_shape, dtype.itemsize)
-    whole = aligned_empty(op.output_shape, dtype)
-    sizes = [part.shape[op.axis] for part in op.inputs]
-    if not _copy_by_kernel(whole, op.inputs, sizes, op.axis, joins=True):
-        np.concatenate(op.inputs, op.axis, out=whole)
-    return whole
+@dataclass(frozen=True)
+class Parts(Action):
+    """Joins its inputs, or cuts its input into those outputs that are not None."""
+
+    name = "interleave"
+    axis: int
+    sizes: Shape
+    joins: bool
+
+    def permuted(self, order: Shape) -> "Parts":
+        return replace(self, axis=order.index(self.axis))
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (whole,), parts = (step.outputs, step.inputs) if self.joins else (step.inputs, step.outputs)
+        if not whole.dtype.hasobject:
+            unit = math.prod(whole.shape[self.axis + 1 :]) * whole.dtype.itemsize
+            interleave(program, whole, parts, [size * unit for size in self.sizes], self.joins)
+            return
+        for part, start in zip(parts, accumulate(self.sizes, initial=0), strict=False):
+            if part:
+                views = View.of(whole).starting(self.axis, start), View.of(part)
+                copy(program, part.shape, *(views if self.joins else views[::-1]))
 
 
-def split(op: Split) -> list[Array]:
-    return [part for part in _cut(op.input, op.parts, op.axis, None) if part is not None]
+@lowers(Concat)
+def _concat(draft: Draft, op: Concat) -> Operand:
+    shape = op.description.result.shape
+    axis = op.axis % len(shape)
+    sizes = tuple(part.shape[axis] for part in op.inputs)
+    return draft.apply(Parts(axis, sizes, joins=True), op.inputs, shape)
 
 
-def concat_grad(op: ConcatGrad) -> list[Array | None]:
-    return _cut(op.grad, [shape[op.axis] for shape in op.input_shapes], op.axis, op.needed)
-
-
-def _cut(
-    whole: Array, sizes: Sequence[int], axis: int, needed: Sequence[bool] | None
-) -> list[Array | None]:
-    parts: list[Array | None] = []
-    for index, size in enumerate(sizes):
-        shape = (*whole.shape[:axis], size, *whole.shape[axis + 1 :])
-        wanted = needed is None or needed[index]
-        budget.spend_on(shape if wanted else (), whole.itemsize)
-        parts.append(aligned_empty(shape, whole.dtype) if wanted else None)
-    if not _copy_by_kernel(whole, parts, sizes, axis, joins=False):
-        for part, size, end in zip(parts, sizes, accumulate(sizes), strict=True):
-            if part is not None:
-                part[...] = whole[(*[slice(None)] * axis, slice(end - size, end))]
+def _cut(draft: Draft, whole: Operand, axis: int, shapes: list[Shape], parts: Operands) -> Operands:
+    sizes = tuple(shape[axis] for shape in shapes)
+    draft.add(Parts(axis % whole.ndim, sizes, joins=False), [whole], parts)
     return parts
 
 
-def _copy_by_kernel(
-    whole: Array, parts: Sequence[Array | None], sizes: Sequence[int], axis: int, joins: bool
-) -> bool:
-    """Does the copy if it is large or has many short rows, and tells whether it did."""
-    unit = math.prod(whole.shape[axis + 1 :]) * whole.itemsize
-    thin = math.prod(whole.shape[:axis]) >= _MANY_ROWS and min(sizes) * unit <= _THIN_BYTES
-    suits = (
-        (thin or threads.is_shared(threads.BYTE_WORK * whole.nbytes))
-        and whole.size > 0
-        and whole.dtype != BYTES
-        and all(array is None or array.flags.c_contiguous for array in [whole, *parts])
-    )
-    if suits:
-        copy_rows(whole, parts, tuple(size * unit for size in sizes), joins)
-    return suits
+@lowers(Split)
+def _split(draft: Draft, op: Split) -> Operands:
+    parts = op.description.result
+    return _cut(draft, op.input, op.axis, [part.shape for part in parts], parts)
+
+
+@lowers(ConcatGrad)
+def _concat_grad(draft: Draft, op: ConcatGrad) -> Operands:
+    return _cut(draft, op.grad, op.axis, list(op.input_shapes), op.description.result)

@@ -1,1 +1,1 @@
-"""From a graph and the types of its inputs to a program. `plan.py` lists the passes."""
+"""From ops to a plan: a draft of steps, the passes that improve it, and the program that runs."""

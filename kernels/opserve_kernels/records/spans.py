@@ -9,6 +9,7 @@ import numpy as np
 from numba import types
 from numba.core import cgutils
 
+from opserve_kernels.codegen.emit import emitted
 from opserve_kernels.codegen.jit import (
     BytesOut,
     Ints,
@@ -19,7 +20,7 @@ from opserve_kernels.codegen.jit import (
     primitive,
     wide,
 )
-from opserve_kernels.codegen.vector import Emitter, Value, emitted
+from opserve_kernels.codegen.vector import Emitter, Value
 from opserve_schema import budget
 from opserve_schema.tensors.dtypes import BYTES, SLICE, Array
 

@@ -1,9 +1,9 @@
-"""The ops that move or map elements: concat, split, round, cast, affine, reshape, transpose."""
+"""The ops that move elements: concat, split, reshape, transpose and pad."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, PositiveInt
 
@@ -11,21 +11,28 @@ from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import (
     Converted,
-    DTypeField,
     Flag,
     Integer,
     Ints,
     Output,
     Size,
     field,
-    model,
+    frozen_model,
+    lazy,
     reader,
 )
-from opserve_schema.ops.op import FLOATS, NUMBERS, Op, Tensor, Tensors
-from opserve_schema.tensors.dtypes import BYTES, NAMES, Shape
-from opserve_schema.tensors.tensor import read_integer, read_integers, read_shape, with_dtype
+from opserve_schema.ops.op import Description, Op
+from opserve_schema.ops.operands import OptionalConverted, Tensor, Tensors
+from opserve_schema.ops.window import Pair, read_pairs
+from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.tensor import (
+    Operand,
+    read_integer,
+    read_integers,
+    read_shape,
+)
 
-_AXIS = "Negative axes count from the end."
+AXIS = "Negative axes count from the end."
 
 
 def resolve_axis(axis: int, shape: Shape, name: str) -> int:
@@ -38,8 +45,8 @@ def resolve_axis(axis: int, shape: Shape, name: str) -> int:
     return axis % len(shape)
 
 
-def concat_shape(shapes: Sequence[Shape], axis: int, name: str) -> tuple[Shape, int]:
-    """The shape that `shapes` join to, and the axis counted from the front."""
+def concat_shape(shapes: Sequence[Shape], axis: int, name: str) -> Shape:
+    """The shape that `shapes` join to."""
     if not shapes:
         raise InvalidArgument("needs at least one entry", name)
     first = shapes[0]
@@ -52,7 +59,16 @@ def concat_shape(shapes: Sequence[Shape], axis: int, name: str) -> tuple[Shape, 
                 f"they may differ only along axis {axis}",
                 f"{name}[{index}]",
             )
-    return (*outer, sum(shape[axis] for shape in shapes), *inner), axis
+    return (*outer, sum(shape[axis] for shape in shapes), *inner)
+
+
+def _parts(whole: Operand, axis: int, sizes: Sequence[int], needed: Sequence[bool]) -> Description:
+    shapes = ((*whole.shape[:axis], size, *whole.shape[axis + 1 :]) for size in sizes)
+    parts = [
+        Operand(whole.dtype, shape) if wanted else None
+        for shape, wanted in zip(shapes, needed, strict=True)
+    ]
+    return Description(parts, sum(budget.work_on(part.shape if part else ()) for part in parts))
 
 
 def fill_unknown(shape: Shape, count: int) -> Shape | None:
@@ -89,24 +105,23 @@ def _read_shapes(given: Any) -> tuple[Shape, ...]:
 OpenShape = Annotated[Converted[Ints, Shape], reader(read_open_shape, list[int])]
 
 
-@model
+@frozen_model
 class Concat(Op[Output]):
     """Joins tensors of one dtype along an axis."""
 
     name = "concat"
     path = "/v1/concat"
-    tensors = ("inputs",)
     example: ClassVar[dict[str, Any]] = {"inputs": [[[1, 2], [3, 4]], [[5], [6]]], "axis": 1}
 
     inputs: Tensors = field("Their shapes may differ only along the axis.")
-    axis: Integer = field(_AXIS, default=0)
+    axis: Integer = field(AXIS, default=0)
 
-    def check(self) -> None:
-        shapes = [part.shape for part in self.inputs]
-        self.output_shape, self.axis = concat_shape(shapes, self.axis, "inputs")
+    def describe(self) -> Description:
+        shape = concat_shape([part.shape for part in self.inputs], self.axis, "inputs")
+        return Description.of(self.inputs[0].dtype, shape)
 
 
-@model
+@frozen_model
 class Split(Op[list[Output]]):
     """Cuts a tensor along an axis, into `num` equal parts or into parts of the given `sizes`."""
 
@@ -117,7 +132,7 @@ class Split(Op[list[Output]]):
 
     input: Tensor = field("Any dtype.")
     _: KW_ONLY
-    axis: Integer = field(_AXIS, default=0)
+    axis: Integer = field(AXIS, default=0)
     num: Annotated[
         int | None, reader(lambda given: read_integer(given, 1), PositiveInt, optional=True)
     ] = field("The number of equal parts.", default=None)
@@ -126,36 +141,38 @@ class Split(Op[list[Output]]):
         reader(lambda given: _at_most_one_unknown(read_integers(given, -1)), list[int], True),
     ] = field("The size of each part. One may be -1, for the rest.", default=None)
 
-    def check(self) -> None:
-        self.axis = resolve_axis(self.axis, self.input.shape, "input")
-        total = self.input.shape[self.axis]
+    def describe(self) -> Description:
+        axis = resolve_axis(self.axis, self.input.shape, "input")
+        sizes = self._part_sizes(axis)
+        return _parts(self.input, axis, sizes, [True] * len(sizes))
+
+    def _part_sizes(self, axis: int) -> Shape:
+        total = self.input.shape[axis]
         if self.num and self.sizes is None:
             if total % self.num:
                 raise InvalidArgument(
-                    f"{self.num} does not divide the {total} entries of axis {self.axis}; "
+                    f"{self.num} does not divide the {total} entries of axis {axis}; "
                     "use sizes for unequal parts",
                     "num",
                 )
             budget.check("max_tensors", self.num, "parts")
-            self.parts = (total // self.num,) * self.num
-        elif self.sizes and self.num is None:
+            return (total // self.num,) * self.num
+        if self.sizes and self.num is None:
             rest = total - sum(size for size in self.sizes if size != -1)
             if rest < 0 or (rest and -1 not in self.sizes):
                 raise InvalidArgument(
-                    f"add up to {total - rest}, but axis {self.axis} has {total} entries", "sizes"
+                    f"add up to {total - rest}, but axis {axis} has {total} entries", "sizes"
                 )
-            self.parts = tuple(rest if size == -1 else size for size in self.sizes)
-        else:
-            raise InvalidArgument("give either num, or sizes with at least one entry")
+            return tuple(rest if size == -1 else size for size in self.sizes)
+        raise InvalidArgument("give either num, or sizes with at least one entry")
 
 
-@model
+@frozen_model
 class ConcatGrad(Op[list[Output | None]]):
     """The gradient of concat: cuts `grad` back into the shapes of the inputs."""
 
     name = "concat_grad"
     path = "/v1/concat/grad"
-    tensors = ("grad",)
     reply_key = "outputs"
     example: ClassVar[dict[str, Any]] = {
         "grad": [[1, 2], [3, 4], [5, 6]],
@@ -167,13 +184,13 @@ class ConcatGrad(Op[list[Output | None]]):
     input_shapes: Annotated[
         Converted[Sequence[Ints], tuple[Shape, ...]], reader(_read_shapes, list[list[Size]])
     ] = field("The shapes of concat's inputs.")
-    axis: Integer = field(_AXIS, default=0)
+    axis: Integer = field(AXIS, default=0)
     needed: Annotated[list[Flag], Field(fail_fast=True)] | None = field(
         "One per input. The output is null where this is false.", default=None
     )
 
-    def check(self) -> None:
-        shape, self.axis = concat_shape(self.input_shapes, self.axis, "input_shapes")
+    def describe(self) -> Description:
+        shape = concat_shape(self.input_shapes, self.axis, "input_shapes")
         if shape != self.grad.shape:
             raise InvalidArgument(
                 f"has shape {list(self.grad.shape)}, but input_shapes join to {list(shape)}", "grad"
@@ -182,72 +199,12 @@ class ConcatGrad(Op[list[Output | None]]):
             raise InvalidArgument(
                 f"has {len(self.needed)} entries for {len(self.input_shapes)} inputs", "needed"
             )
+        axis = self.axis % len(shape)
+        sizes = [part[axis] for part in self.input_shapes]
+        return _parts(self.grad, axis, sizes, self.needed or [True] * len(sizes))
 
 
-@model
-class Round(Op[Output]):
-    """Rounds to the nearest integer, and ties to the even one. Integers come back unchanged."""
-
-    name = "round"
-    path = "/v1/round"
-    kinds = NUMBERS
-    example: ClassVar[dict[str, Any]] = {"input": {"dtype": "float32", "data": [0.5, 1.5, -0.3]}}
-
-    input: Tensor = field("Integers or floats.")
-
-
-@model
-class Cast(Op[Output]):
-    """Changes the dtype. To integers it truncates and saturates; to bool it means nonzero."""
-
-    name = "cast"
-    path = "/v1/cast"
-    example: ClassVar[dict[str, Any]] = {"input": [-1.5, 2.9, 300], "dtype": "uint8"}
-
-    input: Tensor = field("Numbers or bools. NaN cannot become an integer.")
-    dtype: DTypeField = field("The dtype of the output.")
-
-    def check(self) -> None:
-        if (self.input.dtype == BYTES) != (self.dtype == BYTES):
-            raise InvalidArgument(
-                f"cannot cast {NAMES[self.input.dtype]} to {NAMES[self.dtype]}; "
-                "parse_examples can decode bytes as numbers",
-                "dtype",
-            )
-
-
-@model
-class Affine(Op[Output]):
-    """`input * scale + shift`, each one number or one for each entry of `axis`."""
-
-    name = "affine"
-    path = "/v1/affine"
-    other_tensors = ("scale", "shift")
-    kinds = FLOATS
-    example: ClassVar[dict[str, Any]] = {"input": [[0, 255]], "scale": 0.5, "shift": [1, -1]}
-
-    input: Tensor = field("Floats.")
-    scale: Tensor = field("Rounded to the input's dtype.", default=1)
-    shift: Tensor = field("Rounded to the input's dtype.", default=0)
-    axis: Integer = field(_AXIS, default=-1)
-
-    def check(self) -> None:
-        for name in ("scale", "shift"):
-            with within(name):
-                values = with_dtype(getattr(self, name), self.input.dtype)
-            setattr(self, name, values)
-            if values.ndim or self.input.ndim:
-                self.axis = resolve_axis(self.axis, self.input.shape, "input")
-                entries = self.input.shape[self.axis]
-                if values.shape not in ((), (1,), (entries,)):
-                    raise InvalidArgument(
-                        f"has shape {list(values.shape)}, but must be one number, or {entries} "
-                        f"for axis {self.axis}",
-                        name,
-                    )
-
-
-@model
+@frozen_model
 class Reshape(Op[Output]):
     """The same elements in another shape."""
 
@@ -258,7 +215,7 @@ class Reshape(Op[Output]):
     input: Tensor = field("Any dtype.")
     shape: OpenShape = field("One size may be -1, for the rest.")
 
-    def check(self) -> None:
+    def describe(self) -> Description:
         shape = fill_unknown(self.shape, self.input.size)
         if shape is None:
             raise InvalidArgument(
@@ -266,10 +223,10 @@ class Reshape(Op[Output]):
                 f"{list(self.input.shape)}",
                 "shape",
             )
-        self.output_shape = shape
+        return Description.of(self.input.dtype, shape)
 
 
-@model
+@frozen_model
 class Transpose(Op[Output]):
     """Reorders the axes."""
 
@@ -282,11 +239,59 @@ class Transpose(Op[Output]):
         Converted[Ints | None, Shape | None], reader(read_integers, list[int], optional=True)
     ] = field("For each output axis, the input axis. Reversed by default.", default=None)
 
-    def check(self) -> None:
+    def describe(self) -> Description:
+        return Description.of(self.input.dtype, tuple(self.input.shape[a] for a in self.order))
+
+    @lazy
+    def order(self) -> Shape:
         rank = self.input.ndim
         perm = tuple(reversed(range(rank))) if self.perm is None else self.perm
-        self.order = tuple(axis + rank if axis < 0 else axis for axis in perm)
-        if sorted(self.order) != list(range(rank)):
+        order = tuple(axis + rank if axis < 0 else axis for axis in perm)
+        if sorted(order) != list(range(rank)):
             raise InvalidArgument(
                 f"must name each of the {rank} axes once, got {brief(perm)}", "perm"
             )
+        return order
+
+
+@frozen_model
+class Pad(Op[Output]):
+    """Lengthens axes with a constant, or with the tensor's own mirrored or outermost entries."""
+
+    name = "pad"
+    path = "/v1/pad"
+    example: ClassVar[dict[str, Any]] = {
+        "input": [1, 2, 3],
+        "paddings": [[2, 1]],
+        "mode": "reflect",
+    }
+
+    input: Tensor = field("Any dtype.")
+    paddings: Annotated[
+        Converted[Sequence[Ints], tuple[Pair, ...]], reader(read_pairs, list[list[Size]])
+    ] = field("[before, after] for every axis.")
+    mode: Literal["constant", "reflect", "symmetric", "edge"] = field(
+        "As in NumPy: `symmetric` repeats the outermost entry, and `reflect` does not.",
+        default="constant",
+    )
+    value: OptionalConverted = field("The constant. Zero or empty by default.", default=None)
+
+    def describe(self) -> Description:
+        shape = self.input.shape
+        if len(self.paddings) != len(shape):
+            raise InvalidArgument(
+                f"needs a pair for each of the {len(shape)} axes, got {len(self.paddings)}",
+                "paddings",
+            )
+        if self.value and (self.mode != "constant" or self.value.size != 1):
+            raise InvalidArgument("must be a single value, and needs mode constant", "value")
+        padded = []
+        for axis, (size, pads) in enumerate(zip(shape, self.paddings, strict=True)):
+            most = {"reflect": size - 1, "symmetric": size}.get(self.mode, math.inf if size else 0)
+            if self.mode != "constant" and max(pads) > max(most, 0):
+                raise InvalidArgument(
+                    f"is {list(pads)}, but {size} entries are too few for mode {self.mode}",
+                    f"paddings[{axis}]",
+                )
+            padded.append(size + sum(pads))
+        return Description.of(self.input.dtype, tuple(padded))

@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import KW_ONLY
-from operator import attrgetter
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.model import Count, Output, field, field_names, model
-from opserve_schema.ops.op import FLOATS, Op, OptionalTensor, Tensor
+from opserve_schema.model import Count, Output, field, frozen_model, lazy
+from opserve_schema.ops.op import Description, Op
+from opserve_schema.ops.operands import FLOATS, OptionalTensor, Tensor
 from opserve_schema.ops.window import (
     Geometry,
     Layout,
@@ -16,7 +17,8 @@ from opserve_schema.ops.window import (
     per_spatial_axis,
     place_windows,
 )
-from opserve_schema.tensors.dtypes import Array, Shape
+from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.tensor import Operand
 
 FilterFormat = Literal["WIO", "OIW", "OWI", "HWIO", "OIHW", "OHWI", "DHWIO", "OIDHW", "ODHWI"]
 Activation = Literal["relu", "relu6"]
@@ -58,15 +60,7 @@ def flops(geometry: Geometry) -> int:
     return 2 * math.prod(geometry.output_shape) * taps * geometry.in_channels // geometry.groups
 
 
-def check_residual(residual: Array | None, geometry: Geometry) -> None:
-    if residual is not None and residual.shape != geometry.output_shape:
-        raise InvalidArgument(
-            f"has shape {list(residual.shape)}, but the output has {list(geometry.output_shape)}",
-            "residual",
-        )
-
-
-@model
+@frozen_model
 class ConvAttributes(WindowAttributes):
     """The fields of a convolution that are not tensors."""
 
@@ -118,6 +112,14 @@ class ConvAttributes(WindowAttributes):
                 "bias",
             )
 
+    def check_weights(self, filter_shape: Shape, bias_shape: Shape | None) -> None:
+        """The rules that need no input."""
+        layout = self.layout_of(filter_shape, "filter")
+        self.stated_pads(layout)
+        per_spatial_axis(self.strides, layout, "strides")
+        per_spatial_axis(self.dilations, layout, "dilations")
+        self.check_outputs(self.read_filter(filter_shape, layout), bias_shape)
+
     def resolve(
         self, input_shape: Shape, filter_shape: Shape, bias_shape: Shape | None
     ) -> Geometry:
@@ -165,18 +167,15 @@ class ConvAttributes(WindowAttributes):
         return InvalidArgument(reason, "filter")
 
 
-_ATTRIBUTES = attrgetter(*field_names(ConvAttributes))
-_recent: dict[Any, Geometry] = {}
 _BIAS = "One value per output channel."
 
 
-@model
+@frozen_model
 class Conv(ConvAttributes, Op[Output]):
     """Cross-correlation in 1, 2 or 3 dimensions, then bias, residual and activation."""
 
     name = "conv"
     path = "/v1/conv"
-    tensors = ("input", "filter", "bias", "residual")
     kinds = FLOATS
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1], [2], [3], [4]]],
@@ -191,33 +190,33 @@ class Conv(ConvAttributes, Op[Output]):
     bias: OptionalTensor = field(_BIAS, default=None)
     residual: OptionalTensor = field("Of the output's shape; added after the bias.", default=None)
 
-    def check(self) -> None:
-        bias_shape = None if self.bias is None else self.bias.shape
-        # Pipelines and loops repeat the same few layers, and the rules cost more than a tiny one.
-        key = (self.input.shape, self.filter.shape, bias_shape, _ATTRIBUTES(self))
-        self.geometry = _recent.get(key) or self.resolve(*key[:3])
-        if len(_recent) >= 1024:
-            _recent.clear()
-        _recent[key] = self.geometry
-        check_residual(self.residual, self.geometry)
+    @lazy
+    def geometry(self) -> Geometry:
+        bias_shape = self.bias.shape if self.bias else None
+        return self.resolve(self.input.shape, self.filter.shape, bias_shape)
+
+    def describe(self) -> Description:
+        shape = self.geometry.output_shape
+        if self.residual and self.residual.shape != shape:
+            raise InvalidArgument(
+                f"has shape {list(self.residual.shape)}, but the output has {list(shape)}",
+                "residual",
+            )
+        work = flops(self.geometry) + budget.elements(shape)
+        return Description(Operand(self.input.dtype, shape), work)
 
 
-@model
+@frozen_model
 class PrepareConv(ConvAttributes, Op[Any]):
     """Packs a filter once, and returns a layer to call on inputs of any size."""
 
     name = "prepare_conv"
-    tensors = ("filter", "bias")
     kinds = FLOATS
 
     filter: Tensor = field("The weights, in filter_format.")
     _: KW_ONLY
     bias: OptionalTensor = field(_BIAS, default=None)
 
-    def check(self) -> None:
-        self.layout = self.layout_of(self.filter.shape, "filter")
-        self.stated_pads(self.layout)
-        per_spatial_axis(self.strides, self.layout, "strides")
-        per_spatial_axis(self.dilations, self.layout, "dilations")
-        filter = self.read_filter(self.filter.shape, self.layout)
-        self.check_outputs(filter, None if self.bias is None else self.bias.shape)
+    def describe(self) -> Description:
+        self.check_weights(self.filter.shape, self.bias.shape if self.bias else None)
+        return Description(None, 0)

@@ -9,14 +9,16 @@ import numpy as np
 
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, brief, within
-from opserve_schema.model import Converted, Flag, Output, field, model, reader, source_reader
-from opserve_schema.ops.op import Op
+from opserve_schema.model import Converted, Flag, Output, field, frozen_model, reader, source_reader
+from opserve_schema.ops.op import ContentOp
+from opserve_schema.ops.operands import Role
 from opserve_schema.records.features import (
     Feature,
     Key,
     Padded,
     Ragged,
     Sparse,
+    most_values,
     read_key,
     read_kind,
     read_spec,
@@ -33,7 +35,7 @@ from opserve_schema.tensors.dtypes import (
     to_base64,
 )
 from opserve_schema.tensors.json_writer import Printed
-from opserve_schema.tensors.tensor import Sources, read_tensor
+from opserve_schema.tensors.tensor import Cached, Sources, read_tensor
 from opserve_schema.tensors.values import read_bytes
 from opserve_schema.tensors.wire import Style
 
@@ -61,6 +63,11 @@ def read_records(given: Any, sources: Sources) -> Array:
             except InvalidArgument as error:
                 raise InvalidArgument(error.reason, f"[{index}]") from None
     return np.fromiter(records, BYTES, len(records))
+
+
+def _reading_work(records: Array) -> int:
+    """A value takes at least a byte."""
+    return budget.work_on([len(records) + content_size(records)])
 
 
 class BytesKey(str):
@@ -112,7 +119,9 @@ def _read_parsed(given: dict[str, Any], sources: Sources) -> Any:
 
 
 RecordsField = Annotated[
-    Converted[Iterable[bytes] | Array, Array], source_reader(read_records, forms.Records)
+    Converted[Iterable[bytes] | Array, Array],
+    source_reader(read_records, forms.Records),
+    Role("records"),
 ]
 _Specs = Converted[Mapping[str, Any] | None, dict[str, Feature]]
 _SPECS_FORM = dict[str, forms.FeatureSpec]
@@ -128,14 +137,12 @@ class Batch:
     feature_lists: dict[str, _Parsed]
 
 
-@model
-class ParseExamples(Op[Batch]):
+@frozen_model
+class ParseExamples(ContentOp[Batch]):
     """Parses records into tensors, as tf.io.parse_example and parse_sequence_example do."""
 
     name = "parse_examples"
     path = "/v1/examples/parse"
-    tensors = ()
-    other_tensors = ("records",)
     reply_key = None
     example: ClassVar[dict[str, Any]] = {
         "records": [_RECORD],
@@ -150,16 +157,33 @@ class ParseExamples(Op[Batch]):
         _Specs, source_reader(lambda *given: _read_specs(*given, in_list=True), _SPECS_FORM, True)
     ] = field("Specs for a SequenceExample's feature lists.", default=None)
 
-    def check(self) -> None:
-        if isinstance(whole := self.features, Spec):
-            if self.feature_lists is not None:
+    def __post_init__(self) -> None:
+        features, lists = self.features, self.feature_lists
+        if isinstance(features, Spec):
+            if lists is not None:
                 raise InvalidArgument("cannot go with a whole spec in features", "feature_lists")
-            parts = ParseExamples([], **whole)
-            self.features, self.feature_lists = parts.features, parts.feature_lists
-        if self.features is None and self.feature_lists is None:
+            parts = ParseExamples([], **features)
+            features, lists = parts.features, parts.feature_lists
+        if features is None and lists is None:
             raise InvalidArgument("is required, unless feature_lists is given", "features")
-        self.features, self.feature_lists = self.features or {}, self.feature_lists or {}
+        vars(self).update(features=features or {}, feature_lists=lists or {})
         budget.check("max_tensors", len(self.features) + len(self.feature_lists), "features")
+
+    def most_work(self) -> int:
+        sizes = list(map(most_values, self.features.values()))
+        if self.feature_lists or None in sizes:
+            return budget.UNKNOWN_WORK
+        filled = len(self.records) * sum(filter(None, sizes))
+        return budget.work_on([filled]) + _reading_work(self.records)
+
+    @classmethod
+    def sendable(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        fields = dict(fields)
+        # As a plain list, a record that happens to be UTF-8 would be read as base64.
+        if "records" in fields and not isinstance(fields["records"], dict | Cached):
+            with within("records"):
+                fields["records"] = read_records(fields["records"], Sources())
+        return fields | spec if isinstance(spec := fields.get("features"), Spec) else fields
 
     def keyed_as_given(self, batch: Batch) -> Batch:
         for specs, results in zip(
@@ -174,42 +198,53 @@ class ParseExamples(Op[Batch]):
         return self.keyed_as_given(super().read_reply(reply, sources))
 
 
+def _string_bytes(rows: list[Row]) -> int:
+    return sum(sum(map(len, feature.get("bytes", ()))) for feature in each_feature(rows))
+
+
 _Rows = Annotated[list[Row], source_reader(read_rows, list[forms.Example])]
 
 
-@model
-class DecodeExamples(Op[_Rows]):
+@frozen_model
+class DecodeExamples(ContentOp[_Rows]):
     """Every feature of each record as plain lists, with no spec needed."""
 
     name = "decode_examples"
     path = "/v1/examples/decode"
-    tensors = ()
-    other_tensors = ("records",)
+    is_step = False
     reply_key = "examples"
     example: ClassVar[dict[str, Any]] = {"records": [_RECORD]}
 
     records: RecordsField = field(_RECORDS)
 
-    def reply(self, result: list[Row], style: Style) -> Any:
+    def most_work(self) -> int:
+        return _reading_work(self.records)
+
+    @classmethod
+    def reply(cls, result: list[Row], style: Style) -> Any:
         sizes = [len(next(iter(feature.values()), ())) for feature in each_feature(result)]
         budget.check("max_reply_values", sum(sizes), "values in JSON")
         budget.check(
             "max_json_containers", 2 * (len(result) + len(sizes)), "JSON lists and objects"
         )
         budget.spend_on([sum(sizes)], budget.OBJECT_BYTES)
-        rows = print_rows(result, style.int64_as_string, content_size(self.records), b",")
+        rows = print_rows(
+            result, style.int64_as_string, _string_bytes(result) + 4 * sum(sizes), b","
+        )
         return {"examples": Printed.of(chain([b"["], rows, [b"]"]))}
 
 
-@model
+@frozen_model
 class EncodeExamples(
-    Op[Annotated[list[bytes], reader(lambda given: list(map(from_base64, given)), list[str])]]
+    ContentOp[
+        Annotated[list[bytes], reader(lambda given: list(map(from_base64, given)), list[str])]
+    ]
 ):
     """The inverse of decode_examples. A plain value or list also serves as a feature."""
 
     name = "encode_examples"
     path = "/v1/examples/encode"
-    tensors = ()
+    is_step = False
     reply_key = "records"
     example: ClassVar[dict[str, Any]] = {"examples": [{"features": {"label": 7, "score": [0.5]}}]}
 
@@ -218,19 +253,22 @@ class EncodeExamples(
         source_reader(read_rows, list[forms.Example]),
     ] = field("Each has `features`, `feature_lists` or both.")
 
-    def reply(self, result: list[bytes], style: Style) -> Any:
+    def most_work(self) -> int:
+        return 0  # no more than it took to read the examples
+
+    @classmethod
+    def reply(cls, result: list[bytes], style: Style) -> Any:
         budget.spend(memory=3 * sum(map(len, result)))  # its base64, and that again in the reply
         return {"records": list(map(to_base64, result))}
 
 
-@model
-class HasFeature(Op[Output]):
+@frozen_model
+class HasFeature(ContentOp[Output]):
     """A bool for each record: whether it has the key, and of the kind if one is given."""
 
     name = "has_feature"
     path = "/v1/examples/has"
-    tensors = ()
-    other_tensors = ("records",)
+    is_step = False
     example: ClassVar[dict[str, Any]] = {"records": [_RECORD], "key": "label", "dtype": "int64"}
 
     records: RecordsField = field(_RECORDS)
@@ -241,6 +279,9 @@ class HasFeature(Op[Output]):
     _: KW_ONLY
     feature_list: Flag = field("Look among the feature lists.", default=False)
 
-    def check(self) -> None:
+    def most_work(self) -> int:
+        return _reading_work(self.records)
+
+    def __post_init__(self) -> None:
         if self.feature_list and self.dtype is not None:
             raise InvalidArgument("cannot go with feature_list, whose steps may differ", "dtype")

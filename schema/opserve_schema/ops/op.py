@@ -1,87 +1,85 @@
-"""An op is one model. Its constructor is the signature of every entry point."""
+"""An op is one frozen model. Its constructor is the signature of every entry point."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, ClassVar, Generic, TypeVar, cast, get_args, get_origin
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast, get_args, get_origin
 
 from pydantic import TypeAdapter
 
-from opserve_schema.errors import InvalidArgument, brief, join_path, within
-from opserve_schema.model import Converted, field_names, source_reader
-from opserve_schema.tensors import forms
-from opserve_schema.tensors.dtypes import NAMES, Array, DType
-from opserve_schema.tensors.tensor import Cached, Sources, TensorLike, read_tensor
-from opserve_schema.tensors.values import Values, natural_dtype
+from opserve_schema import budget
+from opserve_schema.model import field_names, lazy
+from opserve_schema.ops.operands import EVERY_KIND, Role, Roles, map_tensors, settle
+from opserve_schema.tensors.dtypes import DType, Shape
+from opserve_schema.tensors.tensor import Operand, Sources, read_tensor
+from opserve_schema.tensors.values import Values
 from opserve_schema.tensors.wire import Style
 
 Result = TypeVar("Result")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-FLOATS, NUMBERS, EVERY_KIND = "f", "iuf", "biufO"
-_KIND_NAMES = {FLOATS: "float16, float32 or float64", NUMBERS: "integers or floats"}
 
+class Description(NamedTuple):
+    """What an op gives, and what that costs."""
 
-def _read_tensors(given: Any, sources: Sources) -> list[Any]:
-    if not isinstance(given, list | tuple):
-        raise InvalidArgument(f"must be a list of tensors, got {brief(given)}")
-    tensors = []
-    for index, entry in enumerate(given):
-        with within(index):
-            tensors.append(read_tensor(entry, sources))
-    return tensors
+    result: Any
+    """Has the form of the op's result, with an `Operand` for each array."""
+    work: int
 
-
-Tensor = Annotated[Converted[TensorLike, Array], source_reader(read_tensor, forms.TensorForm)]
-OptionalTensor = Annotated[
-    Converted[TensorLike | None, Array | None],
-    source_reader(read_tensor, forms.TensorForm, optional=True),
-]
-Tensors = Annotated[
-    Converted[Sequence[TensorLike], list[Array]],
-    source_reader(_read_tensors, list[forms.TensorForm]),
-]
+    @classmethod
+    def of(cls, dtype: DType, shape: Shape) -> "Description":
+        """For one result, whose elements are each visited once."""
+        return cls(Operand(dtype, shape), budget.work_on(shape))
 
 
 class Op(Generic[Result]):
-    """A request that has passed every rule. Its tensors are arrays of one dtype."""
+    """Attributes and operands that have passed every rule. No rule reads an operand's data."""
 
     name: ClassVar[str]
     path: ClassVar[str]
     example: ClassVar[dict[str, Any]]
-    tensors: ClassVar[tuple[str, ...]] = ("input",)
-    """The fields that share a dtype."""
-    other_tensors: ClassVar[tuple[str, ...]] = ()
     kinds: ClassVar[str] = EVERY_KIND
-    """The NumPy kinds which that dtype may have."""
+    """The NumPy kinds which its operands' shared dtype may have."""
     reply_key: ClassVar[str | None] = "output"
     """Where the result stands in the reply. None if it is the whole reply."""
+    is_step: ClassVar[bool] = True
+    """Whether it is offered in pipelines and as a /v2 model."""
 
     def __post_init__(self) -> None:
-        self._cached: dict[int, Cached] = {}
-        self._settle_dtype()
-        self.check()
+        roles = roles_of(type(self))
+        settled = settle(roles, vars(self), self.kinds, self.name)
+        vars(self).update(map_tensors(roles, settled, lambda tensor, *_: Operand.of(tensor)))
+        self.description  # noqa: B018
 
-    def check(self) -> None:
-        """Applies the rules that span fields."""
+    def describe(self) -> Description:
+        """The shape rule. It also applies every other rule that spans fields."""
+        raise NotImplementedError
 
-    def cached(self, array: Array) -> Cached | None:
-        """The `Cached` that one of this op's arrays was given as."""
-        return self._cached.get(id(array))
+    @lazy
+    def description(self) -> Description:
+        return self.describe()
 
-    def request(self) -> dict[str, Any]:
-        """The fields to send."""
+    def fields(self) -> dict[str, Any]:
+        given = ((name, getattr(self, name)) for name in field_names(type(self)))
+        return {name: value for name, value in given if value is not None}
 
-        def as_given(value: Any) -> Any:
-            if isinstance(value, list):
-                return [self.cached(entry) or entry for entry in value]
-            return self.cached(value) or value
+    @classmethod
+    def sendable(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """A step's unchecked fields, in forms that mean on the wire what they mean in Python."""
 
-        fields = {name: getattr(self, name) for name in field_names(type(self))}
-        return {name: as_given(value) for name, value in fields.items() if value is not None}
+        def tensor_form(given: Any, role: Role, path: str) -> Any:
+            if isinstance(given, dict) or role.dtype == "records":
+                return given
+            tensor = read_tensor(given, Sources())
+            return given if isinstance(tensor, Values) else tensor
 
-    def reply(self, result: Result, style: Style) -> Any:
-        return {self.reply_key: result} if self.reply_key else result
+        return map_tensors(roles_of(cls), fields, tensor_form)
+
+    @classmethod
+    def reply(cls, result: Result, style: Style) -> Any:
+        return {cls.reply_key: result} if cls.reply_key else result
 
     def read_reply(self, reply: Any, sources: Sources) -> Result:
         found = reply[self.reply_key] if self.reply_key else reply
@@ -90,73 +88,70 @@ class Op(Generic[Result]):
         )
         return result
 
-    def _given_tensors(self) -> Iterator[tuple[str, int | None, Any]]:
-        for name in self.tensors:
-            value = getattr(self, name)
-            if isinstance(value, list):
-                yield from ((name, index, entry) for index, entry in enumerate(value))
-            elif value is not None:
-                yield name, None, value
 
-    def _settle_dtype(self) -> None:
-        given = list(self._given_tensors())
-        if not given:
-            return
-        dtype = self._shared_dtype(given)
-        for name, index, tensor in given:
-            if isinstance(tensor, Values):
-                with within(join_path(name, index)):
-                    array = tensor.to_array(dtype)
-            elif isinstance(tensor, Cached):
-                array = tensor.array
-                self._cached[id(array)] = tensor
-            else:
-                continue
-            if index is None:
-                setattr(self, name, array)
-            else:
-                getattr(self, name)[index] = array
+class ContentOp(Op[Result]):
+    """An op whose result has no shape until its input is read. It charges the budget as it goes."""
 
-    def _shared_dtype(self, given: list[tuple[str, int | None, Any]]) -> DType:
-        first_with: dict[DType, tuple[str, int | None]] = {}
-        for name, index, tensor in given:
-            if not isinstance(tensor, Values):
-                array = tensor.array if isinstance(tensor, Cached) else tensor
-                first_with.setdefault(array.dtype, (name, index))
-        if not first_with:
-            first_with[natural_dtype([tensor for *_, tensor in given], self.kinds)] = given[0][:2]
-        (dtype, first), *others = first_with.items()
-        for other, place in others:
-            raise InvalidArgument(
-                f"is {NAMES[other]}, but {join_path(*first)} is {NAMES[dtype]}; cast one of them",
-                join_path(*place),
-            )
-        if dtype.kind not in self.kinds:
-            raise InvalidArgument(
-                f"is {NAMES[dtype]}, but {self.name} takes {_KIND_NAMES[self.kinds]}",
-                join_path(*first),
-            )
-        return dtype
+    def __post_init__(self) -> None:
+        """Applies the rules that span fields."""
+
+    def most_work(self) -> int:
+        """A bound, by which the server tells a small request without trying it."""
+        return budget.UNKNOWN_WORK
+
+
+@functools.cache
+def _roles(op: Any) -> Roles:
+    fields = op.__pydantic_fields__.items()
+    return {name: mark for name, info in fields for mark in info.metadata if type(mark) is Role}
+
+
+roles_of: Callable[[Any], Roles] = _roles
+"""An op's tensor fields, by name."""
+
+
+def tensor_keys(*ops: Any) -> frozenset[str]:
+    """The JSON keys under which a list of numbers in a request for `ops` is a whole tensor."""
+    roles = [entry for op in ops for entry in roles_of(op).items()]
+    names = {name for name, role in roles if not role.is_list and role.dtype != "records"}
+    return frozenset(names | {"data"} if roles else ())
+
+
+def named_tensors(result: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each tensor of a result, under a path such as `name/features/KEY/row_splits/0`."""
+    if isinstance(result, list):
+        result = dict(enumerate(result))
+    elif dataclasses.is_dataclass(result) and not isinstance(result, Operand):
+        result = vars(result)
+    if isinstance(result, dict):
+        for key, part in result.items():
+            yield from named_tensors(part, f"{name}/{key.decode() if type(key) is bytes else key}")
+    elif result is not None:
+        yield name, result
 
 
 def result_type(op: type[Op[Any]]) -> Any:
     """The `Result` that the op's class was declared with."""
     bases = (base for cls in op.__mro__ for base in vars(cls).get("__orig_bases__", ()))
-    return next(get_args(base)[0] for base in bases if get_origin(base) is Op)
+    return next(get_args(base)[0] for base in bases if get_origin(base) in (Op, ContentOp))
 
 
 _result_adapter = functools.cache(lambda op: TypeAdapter(result_type(op)))
 
 
-def documented_as(op: Any, function: Function, method: bool = False) -> Function:
-    """Gives an entry point its op's name, docstring and signature, for `help` and editors."""
+def documented_as(op: Any, function: Function, owner: type | None = None) -> Function:
+    """Gives an entry point its op's name and signature, and every argument in its docstring."""
     parameters = [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(op).parameters.values()
     ]
-    if method:
-        parameters.insert(0, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
+    about = {entry.name: entry.metadata["description"] for entry in dataclasses.fields(op)}
+    lines = [f"{parameter.name}: {about[parameter.name]}" for parameter in parameters]
+    arguments = textwrap.indent("\n".join(lines), "    ")
+    function.__doc__ = f"{inspect.getdoc(op)}\n\nArgs:\n{arguments}"
     function.__name__ = function.__qualname__ = op.name
-    function.__doc__ = op.__doc__
+    if owner:
+        function.__qualname__ = f"{owner.__name__}.{op.name}"
+        parameters.insert(0, inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY))
     vars(function)["__signature__"] = inspect.Signature(parameters)
     return function

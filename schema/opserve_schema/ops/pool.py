@@ -1,11 +1,14 @@
 """Pooling: convolution's windows, without weights."""
 
+import math
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar, Literal
 
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.model import Flag, Output, field, model
-from opserve_schema.ops.op import FLOATS, Op, Tensor
+from opserve_schema.model import Flag, Output, field, frozen_model, lazy
+from opserve_schema.ops.op import Description, Op
+from opserve_schema.ops.operands import FLOATS, Tensor
 from opserve_schema.ops.window import (
     Geometry,
     OptionalPerAxis,
@@ -13,9 +16,15 @@ from opserve_schema.ops.window import (
     per_spatial_axis,
     place_windows,
 )
+from opserve_schema.tensors.tensor import Operand
 
 
-@model
+def reads(geometry: Geometry) -> int:
+    taps = math.prod(min(axis.window, axis.size) for axis in geometry.axes)
+    return budget.elements(geometry.output_shape) * taps
+
+
+@frozen_model
 class Pool(WindowAttributes, Op[Output]):
     """The largest or the mean value of each window. Padding is never counted."""
 
@@ -35,7 +44,12 @@ class Pool(WindowAttributes, Op[Output]):
     strides: OptionalPerAxis = field("The window by default.", default=None)
     ceil_mode: Flag = field("Keep a last, partial window, as PyTorch does.", default=False)
 
-    def check(self) -> None:
+    def describe(self) -> Description:
+        result = Operand(self.input.dtype, self.geometry.output_shape)
+        return Description(result, reads(self.geometry) * budget.ELEMENT_WORK)
+
+    @lazy
+    def geometry(self) -> Geometry:
         shape = self.input.shape
         layout = self.layout_of(shape, "input")
         pads = self.stated_pads(layout)
@@ -56,4 +70,4 @@ class Pool(WindowAttributes, Op[Output]):
                     f"{axis.window} wholly in padding; keep them below the window",
                     "paddings" if self.paddings is not None else "explicit_paddings",
                 )
-        self.geometry = Geometry(layout, shape[0], channels, channels, channels, axes)
+        return Geometry(layout, shape[0], channels, channels, channels, axes)

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import PositiveInt
 
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, brief, within
-from opserve_schema.model import Converted, Ints, Size, field, model, reader
+from opserve_schema.model import Converted, Ints, Size, field, frozen_model, reader
 from opserve_schema.tensors import forms
-from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.dtypes import Shape, ceil_div
 from opserve_schema.tensors.tensor import as_plain, read_integer, read_integers
 
 DataFormat = Literal["NWC", "NCW", "NLC", "NCL", "NHWC", "NCHW", "NDHWC", "NCDHW"]
@@ -106,10 +107,17 @@ def _read_paddings(given: Any) -> Paddings:
         return read_integer(given)
     if not given or not isinstance(as_plain(given[0]), list | tuple):
         return read_integers(given)
+    return read_pairs(given, minimum=None)
+
+
+def read_pairs(given: Any, minimum: int | None = 0) -> tuple[Pair, ...]:
+    if not isinstance(given := as_plain(given), list | tuple):
+        raise InvalidArgument(f"must be a list of [before, after] pairs, got {brief(given)}")
+    budget.check("max_tensors", len(given), "pairs of pads")
     pairs = []
     for index, entry in enumerate(given):
         with within(index):
-            pair = read_integers(entry)
+            pair = read_integers(entry, minimum)
             if len(pair) != 2:
                 raise InvalidArgument(f"must be [before, after], got {brief(pair)}")
         pairs.append((pair[0], pair[1]))
@@ -124,7 +132,7 @@ OptionalPerAxis = Annotated[
 ]
 
 
-@model
+@frozen_model
 class WindowAttributes:
     """The fields that say how an input is laid out and padded."""
 
@@ -261,11 +269,11 @@ def place_windows(
         extent = (window - 1) * dilation + 1
         before, after = pads[index] if pads else _same_pads(size, extent, stride)
         slack = before + size + after - extent
-        out = (-(-slack // stride) if ceil_mode else slack // stride) + 1
+        out = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
         if ceil_mode and slack % stride and (out - 1) * stride >= before + size:
             out -= 1  # as in PyTorch, the extra window must start before the trailing padding
         if pads is None:
-            out = -(-size // stride)
+            out = ceil_div(size, stride)
         elif out < 1:
             dilated = f" ({window} at dilation {dilation})" if extent != window else ""
             raise InvalidArgument(
@@ -278,5 +286,5 @@ def place_windows(
 
 
 def _same_pads(size: int, extent: int, stride: int) -> Pair:
-    total = max((-(-size // stride) - 1) * stride + extent - size, 0)
+    total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
     return total // 2, total - total // 2

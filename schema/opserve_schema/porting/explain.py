@@ -6,10 +6,19 @@ from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.model import Converted, Ints, ShapeField, Size, field, model, reader
+from opserve_schema.model import (
+    Converted,
+    Ints,
+    ShapeField,
+    Size,
+    field,
+    frozen_model,
+    lazy,
+    reader,
+)
 from opserve_schema.ops.conv import ConvAttributes, flops, other_formats_that_fit
-from opserve_schema.ops.op import Op
-from opserve_schema.ops.window import Axis
+from opserve_schema.ops.op import ContentOp
+from opserve_schema.ops.window import Axis, Geometry
 from opserve_schema.porting.equivalents import Port
 from opserve_schema.tensors.dtypes import Shape
 from opserve_schema.tensors.tensor import read_shape
@@ -36,13 +45,13 @@ class Explanation:
         return "\n".join([self.text, *(f"note: {note}" for note in self.notes)])
 
 
-@model
-class ExplainConv(ConvAttributes, Op[Explanation]):
+@frozen_model
+class ExplainConv(ConvAttributes, ContentOp[Explanation]):
     """A convolution's shape, pads and cost, its porting traps, and the same in four frameworks."""
 
     name = "explain_conv"
     path = "/v1/conv/explain"
-    tensors = ()
+    is_step = False
     reply_key = None
     example: ClassVar[dict[str, Any]] = {
         "input_shape": [1, 224, 224, 3],
@@ -57,9 +66,16 @@ class ExplainConv(ConvAttributes, Op[Explanation]):
         Converted[Ints | None, Shape | None], reader(read_shape, list[Size], optional=True)
     ] = field("The bias's shape, if there is one.", default=None)
 
-    def check(self) -> None:
+    def most_work(self) -> int:
+        return 0
+
+    def __post_init__(self) -> None:
+        self.geometry  # noqa: B018
+
+    @lazy
+    def geometry(self) -> Geometry:
         try:
-            self.geometry = self.resolve(self.input_shape, self.filter_shape, self.bias_shape)
+            return self.resolve(self.input_shape, self.filter_shape, self.bias_shape)
         except InvalidArgument as error:
             if error.field in ("input", "filter", "bias"):
                 error.field += "_shape"

@@ -21,12 +21,20 @@ from opserve_schema.model import (
     model,
     read,
     reader,
+    source_reader,
 )
 from opserve_schema.ops.arrays import fill_unknown, read_open_shape
-from opserve_schema.ops.op import OptionalTensor
 from opserve_schema.tensors import dtypes, forms
 from opserve_schema.tensors.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape, is_big_endian
-from opserve_schema.tensors.tensor import Sources, as_plain, read_integer, read_shape, with_dtype
+from opserve_schema.tensors.tensor import (
+    Sources,
+    TensorLike,
+    as_plain,
+    read_integer,
+    read_shape,
+    read_tensor,
+    with_dtype,
+)
 from opserve_schema.tensors.values import Values
 
 int64, float32, string = BY_NAME["int64"], BY_NAME["float32"], BYTES
@@ -60,6 +68,10 @@ def _shape_or_size(read_value: Callable[[Any], Shape]) -> Any:
 
 Kind = Annotated[Converted[Any, DType], reader(read_kind, forms.KindName)]
 Key = Annotated[str, reader(read_key, str)]
+_Default = Annotated[
+    Converted[TensorLike | None, Array | None],
+    source_reader(read_tensor, forms.TensorForm, optional=True),
+]
 
 
 class Partition(NamedTuple):
@@ -128,7 +140,7 @@ class FixedLenFeature(Feature):
     dtype: Annotated[Converted[Any, DType], reader(lambda given: given, forms.DTypeName)] = field(
         "int64, float32 or bytes; with `decode`, any."
     )
-    default_value: OptionalTensor = field("For a missing key. A scalar is broadcast.", default=None)
+    default_value: _Default = field("For a missing key. A scalar is broadcast.", default=None)
     _: KW_ONLY
     decode: forms.Decoding | None = field("Reads one bytes value as numbers.", default=None)
     byte_order: forms.ByteOrder | None = field(
@@ -166,7 +178,7 @@ class FixedLenSequenceFeature(Feature):
     )
     dtype: Kind = field("The kind of the values.")
     allow_missing: Flag = field("Read a missing key as no steps.", default=False)
-    default_value: OptionalTensor = field("The padding; zero or empty by default.", default=None)
+    default_value: _Default = field("The padding; zero or empty by default.", default=None)
 
     def __post_init__(self) -> None:
         if not math.prod(self.shape):
@@ -247,6 +259,17 @@ class SparseFeature(Feature):
                 f"needs a size per index key, got {len(self.size)} for {len(self.index_key)}",
                 "size",
             )
+
+
+def most_values(spec: Feature) -> int | None:
+    """The values and words that a record may give beyond those it holds. None for no bound."""
+    match spec:
+        case FixedLenFeature() if spec.decode != "tensor" and -1 not in spec.shape:
+            default = 0 if spec.default_value is None else dtypes.content_size(spec.default_value)
+            return budget.elements(spec.shape) * (1 + default // 8)
+        case VarLenFeature() | RaggedFeature(partitions=(), value_key=None):
+            return 1
+    return None
 
 
 _SPECS = FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, RaggedFeature, SparseFeature

@@ -5,7 +5,7 @@ import math
 import struct
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -16,6 +16,7 @@ from opserve_schema.errors import InvalidArgument, brief, not_one_of
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
+Whole = TypeVar("Whole", int, Array)
 
 BYTES: DType = np.dtype(object)
 _NUMBERS = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
@@ -25,6 +26,12 @@ ALIGNMENT = 64
 SLICE = 1 << 16  # Python objects that are visited without letting go of the GIL
 _LENGTH = struct.Struct("<I")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def ceil_div(count: Whole, size: int) -> Whole:
+    """How many parts of `size` it takes to hold `count`."""
+    parts: Whole = -(-count // size)
+    return parts
 
 
 def read_dtype(given: Any) -> DType:

@@ -6,7 +6,7 @@ Whatever simdjson does not read cleanly goes the ordinary way, so all rules and 
 import math
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +25,7 @@ try:
 except ImportError:  # it has no wheels for Python 3.14
     simdjson = None
 
-_START = re.compile(rb'"(?:data|input|filter|residual|grad)"\s*:\s*(?=\[[^"}]{2048})')
+_LONG = 2048  # bytes, below which the shortcut saves nothing
 _COMMA = re.compile(b",")
 _SLICE = 1 << 17
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[],"))
@@ -52,11 +52,11 @@ class Numbers(Values):
         return Values.of(parse_json(bytes(self.text))).to_array(dtype)
 
 
-def parse_with_tensors(text: bytes) -> Any:
-    """`parse_json`, but with `Numbers` for long lists under the names that tensors have."""
+def parse_with_tensors(text: bytes, tensor_keys: Collection[str]) -> Any:
+    """`parse_json`, but with `Numbers` for long lists under any of `tensor_keys`."""
     found: dict[str, Numbers] = {}
     rest, done = [], 0
-    for start, stop in _long_lists(text):
+    for start, stop in _long_lists(text, tensor_keys):
         with suppress(ValueError, TypeError, AttributeError, RuntimeError, TooLarge):
             found[token := secrets.token_hex()] = _read(memoryview(text)[start:stop])
             rest += [text[done:start], f'"{token}"'.encode()]
@@ -70,16 +70,19 @@ def parse_with_tensors(text: bytes) -> Any:
     return parse_json(text)
 
 
-def _long_lists(text: bytes) -> Iterator[tuple[int, int]]:
+def _long_lists(text: bytes, keys: Collection[str]) -> Iterator[tuple[int, int]]:
     """A list of numbers ends before the next key or the end of its object."""
-    match = _START.search(text) if simdjson else None
+    if not (simdjson and keys and len(text) > _LONG):
+        return
+    opening = re.compile(rb'"(?:%b)"\s*:\s*(?=\[[^"}]{%d})' % ("|".join(keys).encode(), _LONG))
+    match = opening.search(text)
     while match:
         budget.spend()
         start = match.end()
         quote = text.find(b'"', start) % (len(text) + 1)
         end = min(quote, text.find(b"}", start, quote) % (len(text) + 1))
         yield start, text.rfind(b"]", start, end) + 1
-        match = _START.search(text, end)
+        match = opening.search(text, end)
 
 
 def _read(text: memoryview) -> Numbers:

@@ -3,9 +3,9 @@
 import hashlib
 import math
 import re
-from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -17,66 +17,78 @@ from opserve_schema.tensors.dtypes import BYTES, Array, DType, Shape
 from opserve_schema.tensors.values import PLAIN_TYPES, Values, check_rank, read_bytes
 
 _FIELDS = ("dtype", "shape", "data", "b64", "offset", "size", "sha256")
+_NUMBERS = dtypes.NAMES.keys() - {BYTES}
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 # Leaves room for the sums that shape rules hand to 64-bit kernels.
 _LARGEST_INTEGER = 2**60
 
 
-class Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-Derived = TypeVar("Derived", bound=Sized)
-
-
-class Memo:
-    """Keeps what kernels make of one tensor."""
-
-    def __init__(self) -> None:
-        self._derived: dict[Hashable, Any] = {}
-
-    def derived(self, key: Hashable, build: Callable[[], Derived]) -> Derived:
-        """What `build` makes, made once for each key."""
-        if key not in self._derived:
-            self._derived[key] = build()
-        return cast(Derived, self._derived[key])
-
-
-class Cached(Memo):
+class Cached:
     """A tensor that crosses the network once, and that kernels pack once.
 
     It takes its own copy, so later changes to the array do not reach it.
     """
 
     def __init__(self, array: npt.ArrayLike) -> None:
-        super().__init__()
         self.array = as_array(array).copy()
         self.array.flags.writeable = False
+        self.dtype, self.shape = self.array.dtype, self.array.shape
         self.sha256 = hashlib.sha256(dtypes.to_raw(self.array)).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Cached, (self.array,)  # what was packed suits only this CPU
+        return Cached, (self.array,)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.array, dtype, copy=copy)
 
     def __repr__(self) -> str:
-        name = dtypes.NAMES[self.array.dtype]
-        return f"Cached({name}{list(self.array.shape)}, sha256={self.sha256[:12]}...)"
+        return f"Cached({Operand.of(self)}, sha256={self.sha256[:12]}...)"
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    """A tensor as shape rules see it. `data` is None for one that has not been computed yet."""
+
+    dtype: DType
+    shape: Shape
+    data: Array | Cached | None = None
+
+    @classmethod
+    def of(cls, tensor: "Array | Cached | Operand") -> "Operand":
+        return tensor if isinstance(tensor, Operand) else cls(tensor.dtype, tensor.shape, tensor)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.data, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"{dtypes.NAMES[self.dtype]}{list(self.shape)}"
 
 
 TensorLike: TypeAlias = npt.ArrayLike | Cached | dict[str, Any]
 
 
 class Sources:
-    """Where the tensors of one body come from. The server adds its cache and earlier steps."""
+    """Where the tensors of one body come from. The server adds its cache."""
 
     def __init__(self, tail: memoryview | None = None, infinities_are_overflow: bool = False):
         self.tail = tail
         self.infinities_are_overflow = infinities_are_overflow
         self._ranges: list[tuple[int, int]] = []
         self._tensors = 0
+        self.missing: list[str] = []
+        """Digests that the cache lacks."""
 
     def count_tensor(self) -> None:
         self._tensors += 1
@@ -93,7 +105,15 @@ class Sources:
             self._ranges.append((offset, offset + size))
         return self.tail[offset : offset + size]
 
-    def check_ranges(self) -> None:
+    def check(self) -> None:
+        """Applies the rules that span all the tensors read so far."""
+        if missing := list(dict.fromkeys(self.missing)):
+            raise NotCached(
+                f"the cache lacks {len(missing)} of the tensors; send them with their data",
+                missing=missing,
+            )
+        if len(self._ranges) < 2:
+            return
         for (start, end), (next_start, next_end) in pairwise(sorted(self._ranges)):
             if next_start < end:
                 raise Malformed(
@@ -107,16 +127,13 @@ class Sources:
     def recall(self, sha256: str, dtype: DType, shape: Shape) -> Cached:
         raise NotCached("only a server has a cache", missing=[sha256])
 
-    def earlier_result(self, reference: object) -> Array:
-        raise InvalidArgument('{"from": ...} works only in a step of a pipeline')
 
-
-def read_tensor(given: Any, sources: Sources) -> Array | Cached | Values:
+def read_tensor(given: Any, sources: Sources) -> Array | Cached | Operand | Values:
     """An array, or `Values` for a bare list, whose dtype depends on the op's other tensors."""
-    if isinstance(given, Cached):
+    if type(given) is np.ndarray and given.dtype in _NUMBERS:
         return given
-    if isinstance(given, np.ndarray):
-        return as_array(given)
+    if isinstance(given, Cached | Operand):
+        return given
     if isinstance(given, dict) and given.keys() != {"b64"}:
         return _read_object(given, sources)
     if type(given) in PLAIN_TYPES or isinstance(given, list | tuple | Values):
@@ -144,8 +161,10 @@ def as_array(given: Any) -> Array:
     return array.astype(dtypes.read_dtype(array.dtype))
 
 
-def with_dtype(tensor: Array | Cached | Values, dtype: DType) -> Array:
+def with_dtype(tensor: Array | Cached | Operand | Values, dtype: DType) -> Array:
     """The values of `tensor` as `dtype`, which must be able to hold them."""
+    if isinstance(tensor, Operand) and tensor.data is None:
+        raise InvalidArgument(f"is {dtypes.NAMES[tensor.dtype]}; cast it to {dtypes.NAMES[dtype]}")
     if not isinstance(tensor, Values):
         array = np.asarray(tensor)
         if array.dtype == dtype:
@@ -203,7 +222,9 @@ def read_shape(given: Any, minimum: int = 0) -> Shape:
 
 def _read_object(form: dict[str, Any], sources: Sources) -> Array | Cached:
     if form.keys() == {"from"}:
-        return sources.earlier_result(form["from"])
+        raise InvalidArgument(
+            '{"from": ...} works only in a step of a pipeline, for its own tensors'
+        )
     sources.count_tensor()
     for name in form.keys() - _FIELDS:
         raise not_one_of(name, _FIELDS)

@@ -26,6 +26,7 @@ PLAIN_TYPES = {int, float, bool, str, bytes, dict, type(None)}
 _TEXT_TYPES = {str, bytes, dict}
 _DECIMAL = re.compile(r"-?[0-9]{1,20}")
 _NUMPY_MAX_RANK = 64
+_FEW, _FITS_ANY_FLOAT = 64, 65504
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,8 @@ class Values:
 
     def _floats(self, values: list[Any], dtype: DType) -> Any:
         numbers = values if self.types <= {int, float} else [_float(v, dtype) for v in values]
+        if len(numbers) < _FEW and max(map(abs, numbers)) <= _FITS_ANY_FLOAT:
+            return numbers  # the checks below would take five times as long
         try:
             wide = np.array(numbers, np.float64)
         except OverflowError:

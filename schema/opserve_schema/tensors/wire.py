@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +12,9 @@ from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, Malformed, brief
 from opserve_schema.tensors import dtypes, json_writer
 from opserve_schema.tensors.dtypes import ALIGNMENT, BYTES, NAMES, Array
-from opserve_schema.tensors.json_reader import parse_json
 from opserve_schema.tensors.json_writer import Printed
-from opserve_schema.tensors.tensor import Cached, as_array
+from opserve_schema.tensors.long_lists import parse_with_tensors
+from opserve_schema.tensors.tensor import Cached, Operand, as_array
 
 JSON_LENGTH = "Opserve-Json-Length"
 BINARY = "application/octet-stream"
@@ -24,8 +24,6 @@ _AS_THEY_ARE = (str, bool)
 _JS_SAFE_INTEGER = 2**53
 _GAP = b"\0"  # where printed text goes. JSON holds no such byte
 
-Parse = Callable[[bytes], Any]
-
 
 class Style(NamedTuple):
     """How to write tensors."""
@@ -34,6 +32,8 @@ class Style(NamedTuple):
     b64: bool = False
     int64_as_string: bool = False
     cached_inline: bool = False
+    bare_words: bool = False
+    """Writes NaN without quotes, which in a bare list would make it text."""
 
 
 class Body(NamedTuple):
@@ -78,7 +78,8 @@ def read_length(header: str, text: str) -> int:
     return int(text)
 
 
-def decode(body: memoryview, json_length: int | None, parse: Parse = parse_json) -> Decoded:
+def decode(body: memoryview, json_length: int | None, tensor_keys: Collection[str] = ()) -> Decoded:
+    """Long lists under `tensor_keys` are read straight into arrays."""
     if json_length is not None and json_length > len(body):
         raise Malformed(f"the JSON is said to be {json_length} bytes, but the body has {len(body)}")
     head = body[:json_length]
@@ -87,7 +88,7 @@ def decode(body: memoryview, json_length: int | None, parse: Parse = parse_json)
     tail = None if json_length is None else body[json_length:]
     # One letter is found 40 times as fast as a word. Dropping NULs finds it in UTF-16 too.
     names_infinity = b"I" in text and b"Infinity" in text.replace(b"\0", b"")
-    return Decoded(parse(text), tail, not names_infinity)
+    return Decoded(parse_with_tensors(text, tensor_keys), tail, not names_infinity)
 
 
 class Writer:
@@ -122,6 +123,8 @@ class Writer:
         if isinstance(value, Printed):
             self._printed.append(value)
             return orjson.Fragment(_GAP)
+        if isinstance(value, Operand):
+            return self._plain(value.data)
         if isinstance(value, Cached):
             inline = self.tensor(value.array) if self.style.cached_inline else _head(value.array)
             return inline | {"sha256": value.sha256}
@@ -131,7 +134,8 @@ class Writer:
         if isinstance(value, np.generic):
             return self._plain(value.item())
         if isinstance(value, float):
-            return json_writer.float_form(value)
+            form = json_writer.float_form(value)
+            return orjson.Fragment(form) if self.style.bare_words and type(form) is str else form
         if isinstance(value, bytes):
             return json_writer.bytes_form(value)
         if isinstance(value, np.dtype | type):

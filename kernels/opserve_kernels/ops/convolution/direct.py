@@ -1,221 +1,162 @@
 """Dense convolution: vectors run along output channels, and inputs are broadcast.
 
 A tile keeps up to ROWS pixels × PANEL_VECTORS vectors in registers over its whole reduction.
-Weights are packed in panels one tile wide: [group][panel][tap][input channel][panel width].
 """
 
-from collections.abc import Sequence
 from itertools import product
-from typing import Annotated
+from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels.codegen import threads as pool
-from opserve_kernels.codegen.jit import (
-    FLOAT_DTYPES,
-    VECTORS,
-    ArrayOf,
-    Floats,
-    FloatsOut,
-    Ints,
-    IntsOut,
-    kernel,
-)
-from opserve_kernels.codegen.threads import claim
-from opserve_kernels.codegen.vector import Emitter, Fields, Value, Variable, emitted
-from opserve_kernels.ops.convolution.tile import (
-    CACHE_BYTES,
-    Ending,
-    Family,
-    Operands,
-    Packed,
-    each_tap,
-)
-from opserve_kernels.ops.convolution.walk import (
-    ROWS,
-    Grid,
-    Segments,
-    Tiles,
-    int_record,
-    list_tiles,
-    make_record,
-    plan_walk,
-)
-from opserve_kernels.ops.layout import allocate
-from opserve_schema.ops.window import Geometry
-from opserve_schema.tensors.dtypes import Array, DType
+from opserve_kernels.codegen.emit import Fields, emitted
+from opserve_kernels.codegen.jit import FLOAT_DTYPES
+from opserve_kernels.codegen.routine import Flag, Floats, Int, Worker, routine
+from opserve_kernels.codegen.threads import claim, own_part
+from opserve_kernels.codegen.vector import Emitter, Variable
+from opserve_kernels.ops.convolution.family import CACHE_BYTES, Family
+from opserve_kernels.ops.convolution.panels import PANEL_VECTORS, pack_panels, plan_panels
+from opserve_kernels.ops.convolution.tile import Ending, Tensors, check_weights, each_tap
+from opserve_kernels.ops.convolution.walk import ROWS, TapSteps, Walk, list_tiles, plan_walk
+from opserve_kernels.planner.draft import Draft
+from opserve_kernels.planner.program import Program
+from opserve_schema.tensors.dtypes import ceil_div
+from opserve_schema.tensors.tensor import Operand
 
-PANEL_VECTORS = VECTORS.registers // 8
-_LAYER = int_record("groups panels width group_in group_out taps block rows_are_runs")
-_Layer = Annotated[Array, ArrayOf(_LAYER)]
+# A block of weights stays in the cache while a box of pixels passes by it.
+_BLOCK_BYTES, _BOX_BYTES = CACHE_BYTES // 4, CACHE_BYTES // 2
+_FEWEST_PIXELS = 200  # of a box, so that they repay fetching a block
+_MOST_PIXELS = 300  # so that threads have boxes to share
 
 
-def plan_panels(channels: int, lanes: int) -> tuple[int, int]:
-    """How many panels hold `channels`, and their width."""
-    vectors = -(-channels // lanes)
-    panels = -(-vectors // PANEL_VECTORS)
-    return panels, -(-vectors // panels) * lanes
-
-
-def pack_panels(filter: Array, groups: int) -> Packed:
-    """Packs `[reduction, output channels]`, whose columns fall into `groups` equal parts."""
-    depth, channels = filter.shape
-    panels, width = plan_panels(channels // groups, VECTORS.lanes(filter.dtype))
-    packed = allocate((groups * panels * depth * width,), filter.dtype)
-    probe = np.zeros(width, filter.dtype)
-    _pack(filter.reshape(-1), packed, probe, depth, groups, panels)
-    return Packed(packed, finite=not probe.any())
+class _Job(NamedTuple):
+    tensors: Tensors
+    walk: Walk
+    groups: int
+    panels: int
+    width: int
+    group_in: int
+    group_out: int
+    taps: int
+    block: int  # input channels
+    rows_are_runs: bool
 
 
 class Direct(Family):
-    def __init__(self, geometry: Geometry, dtype: DType) -> None:
-        super().__init__(geometry, dtype)
+    def pack(self, draft: Draft, filter: Operand) -> Operand:
+        return pack_panels(draft, filter, self.geometry.groups)
+
+    def prepare(self, program: Program, tensors: Tensors) -> None:
+        geometry, itemsize, groups = self.geometry, self.dtype.itemsize, self.geometry.groups
         panels, width = plan_panels(self.group_out, self.lanes)
-        # A block of weights stays in the cache while a box of pixels passes by it.
-        blocks = -(-self.taps * self.group_in * width * dtype.itemsize // (CACHE_BYTES // 4))
-        block = -(-self.group_in // blocks)
+        blocks = ceil_div(self.taps * self.group_in * width * itemsize, _BLOCK_BYTES)
+        block = ceil_div(self.group_in, blocks)
         block += -block % self.lanes
-        pixel_bytes = (geometry.in_channels + width) * dtype.itemsize
-        box_pixels = min(max(CACHE_BYTES // 2 // pixel_bytes, 200), 300)
-        self.walk = plan_walk(geometry, self.group_in * width, box_pixels)
-        self.tasks = self.walk.boxes * geometry.groups * panels
+        fitting = _BOX_BYTES // ((geometry.in_channels + width) * itemsize)
+        pixels = min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS)
+        walk = plan_walk(geometry, self.group_in * width, pixels)
         # Then a filter row is one run of memory, which makes a 3-channel first layer fast.
-        rows_are_runs = (
-            geometry.groups == geometry.axes[-1].dilation == 1 and block >= self.group_in
-        )
-        self.layer = make_record(
-            _LAYER, groups=geometry.groups, panels=panels, width=width, group_in=self.group_in,
-            group_out=self.group_out, taps=self.taps, block=block, rows_are_runs=rows_are_runs,
+        rows_are_runs = groups == geometry.axes[-1].dilation == 1 and block >= self.group_in
+        job = _Job(
+            tensors, walk, groups, panels, width, self.group_in, self.group_out, self.taps, block,
+            rows_are_runs,
         )  # fmt: skip
+        program.call(_convolve, self.dtype, job, walk.boxes * groups * panels, self.flops)
 
-    def pack(self, filter: Array) -> Packed:
-        return pack_panels(filter.reshape(-1, filter.shape[-1]), self.geometry.groups)
 
-    def run(self, operands: Operands, threads: int | None) -> Sequence[int]:
-        run = self.walk.over(_convolve, *operands, self.layer)
-        pool.share(run, self.tasks, self.flops, threads)
-        return ()
+class Panel(NamedTuple):
+    """The channels of a tile, and the offsets at which they start."""
+
+    channels: Int
+    width: Int
+    x: Int
+    w: Int
+    y: Int
+    bias: Int
+
+
+class Reduction(NamedTuple):
+    """What a tile sums over: a dense run of inputs under each tap."""
+
+    steps: TapSteps
+    taps: tuple[Int, Int, Int]
+    run: Int
+    resumes: Flag
 
 
 @emitted
 def multiply_tile(
     v: Emitter,
-    x: Value,
-    weights: Value,
-    bias: Value,
-    ending: list[Value],
-    grid: Fields,
+    x: Floats,
+    weights: Floats,
+    bias: Floats,
+    ending: Ending,
     tile: Fields,
-    at: list[Value],
-    reduction: list[Value],
-    columns: list[Value],
-    resumes: Value,
+    panel: Panel,
+    reduction: Reduction,
 ) -> None:
-    """Computes `tile.rows` pixels × `channels`, from the bias or, if it `resumes`, from `y`.
+    """Computes `tile.rows` pixels × `panel.channels`, and hands them to `ending`.
 
-    `at` holds this panel's offsets in x, the weights, y and the bias. `reduction` holds the taps
-    along each axis and the length of the run under each.
+    Reads: for each row and tap, `run` inputs, and as many rows of weights, in whole vectors, which
+    packing has padded. Sums start from the bias or, if the reduction `resumes`, from `y`.
+    Writes: exactly those outputs. It overruns nothing.
     """
-    x_at, w_at, y_at, bias_at = at
-    *taps, run = reduction
-    channels, width = columns
-    end = Ending(*ending)
     vectors_used = v.integer(1)
     for count in range(1, PANEL_VECTORS):
-        vectors_used = (channels > count * v.lanes).choose(v.integer(count + 1), vectors_used)
+        vectors_used = (panel.channels > count * v.lanes).choose(count + 1, vectors_used)
     for vectors in v.cases(vectors_used, range(1, PANEL_VECTORS + 1)):
-        masks = [*[None] * (vectors - 1), v.first(channels - (vectors - 1) * v.lanes)]
+        masks = [*[None] * (vectors - 1), v.first(panel.channels - (vectors - 1) * v.lanes)]
         for rows in v.cases(tile.rows, range(1, ROWS + 1)):
-            inputs = [x + x_at + row for row in tile.x[:rows]]
-            starts = [resumes.choose(end.y + y_at + row, bias + bias_at) for row in tile.y[:rows]]
+            inputs = [x + panel.x + row for row in tile.x[:rows]]
+            outputs = [ending.y + panel.y + row for row in tile.y[:rows]]
+            starts = [reduction.resumes.choose(output, bias + panel.bias) for output in outputs]
             sums = [
                 [Variable(v.load(start + n * v.lanes, masks[n])) for n in range(vectors)]
                 for start in starts
             ]
-            for row, n in product(tile.y[:rows], range(vectors)):
-                v.prefetch(end.y + y_at + row + n * v.lanes)
-            with each_tap(v, grid, taps) as (x_tap, w_tap), v.loop(run) as k:
-                panel = weights + w_at + w_tap + k * width
-                loaded = [v.load(panel + n * v.lanes) for n in range(vectors)]
+            for output, n in product(outputs, range(vectors)):
+                v.prefetch(output + n * v.lanes)
+            with (
+                each_tap(v, reduction.steps, reduction.taps) as (x_tap, w_tap),
+                v.loop(reduction.run) as k,
+            ):
+                line = weights + panel.w + w_tap + k * panel.width
+                loaded = [v.load(line + n * v.lanes) for n in range(vectors)]
                 for source, row_sums in zip(inputs, sums, strict=True):
                     value = v.splat(source + x_tap + k)
                     for weight, total in zip(loaded, row_sums, strict=True):
                         total.value = v.fma(value, weight, total.value)
-            places = [y_at + row for row in tile.y]
-            end.write(v, [
+            places = [panel.y + row for row in tile.y]
+            ending.write(v, [
                 (sums[row][n], places[row] + n * v.lanes, masks[n])
                 for row in range(rows) for n in range(vectors)
             ])  # fmt: skip
 
 
-@kernel(FLOAT_DTYPES)
-def _convolve(
-    x: Floats,
-    weights: Floats,
-    bias: Floats,
-    residual: Floats,
-    y: FloatsOut,
-    low: float,
-    high: float,
-    layers: _Layer,
-    grids: Grid,
-    band_starts: Ints,
-    segments: Segments,
-    tiles: Tiles,
-    ranges: IntsOut,
-    own: int,
-) -> None:
+@routine(*FLOAT_DTYPES)
+def _convolve(job: _Job, worker: Worker) -> None:
     """A task is one panel over one box. No sum is split, so threads cannot change a bit."""
-    layer, grid = layers[0], grids[0]
-    listed, count = -1, 0
-    task = claim(ranges, own)
+    check_weights(job.tensors)
+    x, weights, bias, ending, _ = job.tensors
+    unfinished = Ending(ending.y, ending.residual, False, -np.inf, np.inf)
+    tiles, listed, count = own_part(job.walk.tiles, worker), -1, 0
+    task = claim(worker)
     while task >= 0:
-        box, chunk = divmod(task, layer.groups * layer.panels)
+        box, chunk = divmod(task, job.groups * job.panels)
         if box != listed:
-            listed, count = box, list_tiles(grid, band_starts, segments, box, tiles)
-        group, panel = divmod(chunk, layer.panels)
-        y_at = group * layer.group_out + panel * layer.width
-        columns = (min(layer.width, layer.group_out - panel * layer.width), layer.width)
-        for start in range(0, layer.group_in, layer.block):
-            run = min(layer.block, layer.group_in - start)
-            last = start + run == layer.group_in
-            floor, ceiling = (low, high) if last else (-np.inf, np.inf)
-            ending = (y, residual, last and residual.size > 0, floor, ceiling)
-            x_at = group * layer.group_in + start
-            w_at = (chunk * layer.taps * layer.group_in + start) * layer.width
-            for index in range(count):
-                tile = tiles[index]
-                across, along = (1, tile.taps[2]) if layer.rows_are_runs else (tile.taps[2], 1)
-                reduction = (tile.taps[0], tile.taps[1], across, along * run)
-                at = (x_at, w_at + tile.w, y_at, y_at)
-                multiply_tile(
-                    x, weights, bias, ending, grid, tile, at, reduction, columns, start > 0
-                )
-        task = claim(ranges, own)
-
-
-@emitted
-def _pack_row(
-    v: Emitter, filter: Value, packed: Value, probe: Value, at: list[Value], columns: list[Value]
-) -> None:
-    """Copies one row of a panel. `probe` stays zero for as long as every weight is finite."""
-    channels, width = columns
-    with v.loop(width, v.lanes) as lane:
-        weight = v.load(filter + at[0] + lane, v.first(channels - lane))
-        v.store(packed + at[1] + lane, weight)
-        v.store(probe + lane, v.fma(weight, v.constant(0), v.load(probe + lane)))
-
-
-@kernel(FLOAT_DTYPES)
-def _pack(
-    filter: Floats, packed: FloatsOut, probe: FloatsOut, depth: int, groups: int, panels: int
-) -> None:
-    channels, width = filter.size // depth, len(probe)
-    group_out = channels // groups
-    for first in range(0, depth, 16):  # a few rows at a time keep reads and writes in runs
-        for chunk in range(groups * panels):
-            group, panel = divmod(chunk, panels)
-            columns = (group_out - panel * width, width)
-            for k in range(first, min(first + 16, depth)):
-                at = (k * channels + group * group_out + panel * width, (chunk * depth + k) * width)
-                _pack_row(filter, packed, probe, at, columns)
+            listed, count = box, list_tiles(job.walk, box, tiles)
+        group, index = divmod(chunk, job.panels)
+        y_at = group * job.group_out + index * job.width
+        channels = min(job.width, job.group_out - index * job.width)
+        for start in range(0, job.group_in, job.block):
+            run = min(job.block, job.group_in - start)
+            end = ending if start + run == job.group_in else unfinished
+            x_at = group * job.group_in + start
+            w_at = (chunk * job.taps * job.group_in + start) * job.width
+            for number in range(count):
+                tile = tiles[number]
+                across, along = (1, tile.taps[2]) if job.rows_are_runs else (tile.taps[2], 1)
+                taps = (tile.taps[0], tile.taps[1], across)
+                reduction = Reduction(job.walk.steps, taps, along * run, resumes=start > 0)
+                panel = Panel(channels, job.width, x=x_at, w=w_at + tile.w, y=y_at, bias=y_at)
+                multiply_tile(x, weights, bias, end, tile, panel, reduction)
+        task = claim(worker)

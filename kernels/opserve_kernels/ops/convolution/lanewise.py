@@ -6,75 +6,129 @@ needs, as in a depthwise layer, a permutation moves it there, once for each inpu
 Weights are packed as [plane][vector][tap][input channel][lane].
 """
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from dataclasses import dataclass
 from itertools import pairwise
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from opserve_kernels.codegen import threads as pool
-from opserve_kernels.codegen.jit import (
-    FLOAT_DTYPES,
-    ArrayOf,
-    Floats,
-    FloatsOut,
-    Ints,
-    IntsOut,
-    kernel,
-)
-from opserve_kernels.codegen.threads import claim
-from opserve_kernels.codegen.vector import Emitter, Fields, Mask, Value, Variable, emitted
-from opserve_kernels.ops.convolution.tile import Ending, Family, Operands, Packed
-from opserve_kernels.ops.convolution.walk import (
-    ROWS,
-    Grid,
-    Segments,
-    Tiles,
-    Walk,
-    int_record,
-    list_tiles,
-    make_record,
-)
-from opserve_kernels.ops.layout import allocate
+from opserve_kernels.codegen.emit import Fields, emitted
+from opserve_kernels.codegen.jit import FLOAT_DTYPES, VECTORS
+from opserve_kernels.codegen.routine import Flag, Floats, FloatsOut, Int, Words, Worker, routine
+from opserve_kernels.codegen.threads import claim, own_part
+from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
+from opserve_kernels.ops.convolution.family import Family
+from opserve_kernels.ops.convolution.tile import Tensors, check_weights
+from opserve_kernels.ops.convolution.walk import ROWS, Walk, list_tiles
+from opserve_kernels.planner.draft import Action, Draft, Step
+from opserve_kernels.planner.program import Program
 from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.tensor import Operand
 
-_LAYER = int_record(
-    "units per_vector unit_step unit_in unit_out run permutes slides_down w_vector bias_vector "
-    "planes planes_per_input x_plane y_plane w_plane bias_plane"
-)
-_Layer = Annotated[Array, ArrayOf(_LAYER)]
+_SLOWDOWN = 4  # against dense layers, since memory sets the pace here
+
+
+class Units(NamedTuple):
+    """How the units of one pixel lie. Steps and sizes count elements."""
+
+    total: Int
+    per_vector: Int
+    x_step: Int
+    inputs: Int
+    outputs: Int
+    w_vector: Int = 0  # from one vector's weights to the next one's
+    bias_vector: Int = 0
+    slides_down: Flag = False  # the rows of a tile lie below each other, and not side by side
+
+
+class Planes(NamedTuple):
+    """With channels first, each output plane is a layer of its own. These are its steps."""
+
+    total: int = 1
+    per_input: int = 1
+    x: Int = 0
+    y: Int = 0
+    w: Int = 0
+    bias: Int = 0
+
+
+class _Job(NamedTuple):
+    tensors: Tensors
+    walk: Walk
+    units: Units
+    planes: Planes
+    order: Floats  # integers: for each input channel of a group, where each lane finds it
+    run: Int  # those channels
+    permutes: Flag
 
 
 class Lanewise(Family):
     """Subclasses say which channel each lane computes, and where its first input lies."""
 
-    def lay_out(self, walk: Walk, channels: Array, sources: Array, **layer: int) -> None:
-        """`channels` is `[vectors, lanes in use]`; `sources` has an offset for each such lane."""
-        self.walk = walk
-        spare = self.lanes - len(sources)
+    channels: Array
+    """`[vectors, lanes in use]`."""
+    sources: Array
+    """An offset for each such lane."""
+    units: Units
+    planes = Planes()
+
+    @abstractmethod
+    def walk(self) -> Walk: ...
+
+    def pack(self, draft: Draft, filter: Operand) -> Operand:
         # Lanes that are never stored repeat a real channel.
-        self.channels = np.pad(channels, [(0, 0), (0, spare)], "edge")
-        self.packing = (type(self).__name__, channels.shape)
-        order = np.pad(sources, (0, spare)) + np.arange(self.group_in)[:, None]
-        self.order = order.astype(f"i{self.dtype.itemsize}").view(self.dtype).reshape(-1)
-        permutes = self.group_in > 1 or bool((sources != np.arange(len(sources))).any())
-        defaults = {"planes": 1, "planes_per_input": 1, "run": self.group_in, "permutes": permutes}
-        self.layer = make_record(_LAYER, **(defaults | layer))
-        self.tasks = walk.boxes * layer.get("planes", 1)
+        channels = self.channels.take(range(self.lanes), axis=1, mode="clip")
+        size = channels.size * filter.size // filter.shape[-1]
+        return draft.apply(_Spread(channels.astype(np.int64).tobytes()), [filter], (size + 1,))
 
-    def pack(self, filter: Array) -> Packed:
-        packed = allocate((len(self.channels), *filter.shape[:2], self.lanes), filter.dtype)
-        packed[...] = filter.take(self.channels, axis=2).transpose(2, 0, 1, 3)
-        return Packed(packed.reshape(-1), bool(np.isfinite(filter).all()))
+    def spread_bias(self, draft: Draft, bias: Operand) -> Operand:
+        return self.pack(draft, bias)
 
-    def spread_bias(self, bias: Array) -> Array:
-        return bias.take(self.channels).reshape(-1)
+    def prepare(self, program: Program, tensors: Tensors) -> None:
+        walk, used = self.walk(), len(self.sources)
+        order = np.zeros((self.group_in, self.lanes), f"i{self.dtype.itemsize}")
+        order[:, :used] = self.sources
+        order += np.arange(self.group_in, dtype=order.dtype)[:, None]
+        permutes = self.group_in > 1 or bool((self.sources != np.arange(used)).any())
+        job = _Job(tensors, walk, self.units, self.planes, order, self.group_in, permutes)
+        tasks = walk.boxes * self.planes.total
+        program.call(_convolve, self.dtype, job, tasks, _SLOWDOWN * self.flops)
 
-    def run(self, operands: Operands, threads: int | None) -> Sequence[int]:
-        run = self.walk.over(_convolve, *operands, self.order, self.layer)
-        # Memory, not arithmetic, sets the pace here.
-        pool.share(run, self.tasks, 4 * self.flops, threads)
-        return ()
+
+class _Spreading(NamedTuple):
+    source: Floats
+    packed: FloatsOut
+    channels: Words
+    lanes: int
+    row_size: int
+
+
+@dataclass(frozen=True)
+class _Spread(Action):
+    """Gives each lane of each vector its channel's value, from every row of the input."""
+
+    name = "pack"
+    packs = True
+    channels: bytes
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (source,), (packed,) = step.inputs, step.outputs
+        channels, lanes = np.frombuffer(self.channels, np.int64), VECTORS.lanes(source.dtype)
+        job = _Spreading(source, packed, channels, lanes, source.shape[-1])
+        program.call(_spread, source.dtype, job, tasks=1, work=0)
+
+
+@routine(*FLOAT_DTYPES)
+def _spread(job: _Spreading, worker: Worker) -> None:
+    at, is_finite = 0, True
+    for vector in range(0, len(job.channels), job.lanes):
+        for row in range(0, len(job.source), job.row_size):
+            for lane in range(job.lanes):
+                value = job.packed[at + lane] = job.source[row + job.channels[vector + lane]]
+                is_finite &= np.isfinite(value)
+            at += job.lanes
+    job.packed[at] = not is_finite
 
 
 class _Line(NamedTuple):
@@ -115,85 +169,61 @@ class _Line(NamedTuple):
 
 
 @emitted
-def _lanewise_tile(
-    v: Emitter,
-    x: Value,
-    weights: Value,
-    bias: Value,
-    order: Value,
-    ending: list[Value],
-    layer: Fields,
-    grid: Fields,
-    tile: Fields,
-    planes: list[Value],
-) -> None:
-    """Computes every unit of `tile.rows` rows, one vector after the other."""
-    plane, input_plane = planes
-    units, per_vector = layer.units * tile.pixels, layer.per_vector
-    unit_step, unit_in, unit_out, run = layer.unit_step, layer.unit_in, layer.unit_out, layer.run
-    w_vector, bias_vector, end = layer.w_vector, layer.bias_vector, Ending(*ending)
+def _lanewise_tile(v: Emitter, job: _Job, tile: Fields, plane: Value, input_plane: Value) -> None:
+    """Computes every unit of `tile.rows` rows, one vector after the other.
+
+    Reads: inputs under masks, so none past a row's last unit, and weights and biases in whole
+    vectors, which packing has padded. Writes: exactly those units' outputs.
+    """
+    (x, weights, bias, end, _), units, planes = job.tensors, job.units, job.planes
+    count, per_vector = units.total * tile.pixels, units.per_vector
     # The innermost taps go the way that the rows of a tile do.
     taps, x_taps, w_taps = (
-        [d, (layer.slides_down > 0).choose(w, h), (layer.slides_down > 0).choose(h, w)]
-        for d, h, w in (tile.taps, grid.x_tap, grid.w_tap)
+        [d, units.slides_down.choose(w, h), units.slides_down.choose(h, w)]
+        for d, h, w in (tile.taps, *job.walk.steps)
     )
     for rows in v.cases(tile.rows, range(1, ROWS + 1)):
         offsets = tile.x[:rows]
-        outputs = [plane * layer.y_plane + row for row in tile.y[:rows]]
-        slides = run < 2
+        outputs = [plane * planes.y + row for row in tile.y[:rows]]
+        can_slide = job.run < 2
         for first, second in pairwise(offsets):
-            slides &= (second - first).equals(x_taps[2])
-        method = slides.choose(layer.permutes + 2, layer.permutes) if rows > 2 else layer.permutes
-        for case in v.cases(method, range(4 if rows > 2 else 2)):
-            panel = Variable(weights + plane * layer.w_plane + tile.w)
-            start = Variable(bias + plane * layer.bias_plane)
-            with v.loop(units, per_vector) as unit:
-                here = (units - unit < per_vector).choose(units - unit, per_vector)
-                reads, writes = v.first((here - 1) * unit_step + unit_in), v.first(here * unit_out)
-                sums = [Variable(v.load(start.value)) for _ in offsets]
-                places = [output + unit * unit_out for output in outputs]
-                source = x + input_plane * layer.x_plane + unit * unit_step
-                for place in places:
-                    v.prefetch(end.y + place)
-                with v.loop(taps[0]) as i, v.loop(taps[1]) as j:
-                    line = _Line(
-                        [source + (i * x_taps[0] + j * x_taps[1]) + row for row in offsets],
-                        panel.value + i * w_taps[0] + j * w_taps[1],
-                        taps[2], x_taps[2], w_taps[2], reads, order if case % 2 else None,
-                    )  # fmt: skip
-                    if case < 2:
-                        line.add_by_loading(v, sums, run)
-                    else:
-                        line.add_by_sliding(v, sums)
-                end.write(v, [(*pair, writes) for pair in zip(sums, places, strict=True)])
-                panel.value += w_vector
-                start.value += bias_vector
+            can_slide &= (second - first).equals(x_taps[2])
+        for permutes in v.cases(job.permutes, [False, True]):
+            for slides in v.cases(can_slide, [False, True]) if rows > 2 else [False]:
+                panel = Variable(weights + plane * planes.w + tile.w)
+                start = Variable(bias + plane * planes.bias)
+                with v.loop(count, per_vector) as unit:
+                    here = (count - unit < per_vector).choose(count - unit, per_vector)
+                    reads = v.first((here - 1) * units.x_step + units.inputs)
+                    writes = v.first(here * units.outputs)
+                    sums = [Variable(v.load(start.value)) for _ in offsets]
+                    places = [output + unit * units.outputs for output in outputs]
+                    source = x + input_plane * planes.x + unit * units.x_step
+                    for place in places:
+                        v.prefetch(end.y + place)
+                    with v.loop(taps[0]) as i, v.loop(taps[1]) as j:
+                        line = _Line(
+                            [source + (i * x_taps[0] + j * x_taps[1]) + row for row in offsets],
+                            panel.value + i * w_taps[0] + j * w_taps[1],
+                            taps[2], x_taps[2], w_taps[2], reads, job.order if permutes else None,
+                        )  # fmt: skip
+                        if slides:
+                            line.add_by_sliding(v, sums)
+                        else:
+                            line.add_by_loading(v, sums, job.run)
+                    end.write(v, [(*pair, writes) for pair in zip(sums, places, strict=True)])
+                    panel.value += units.w_vector
+                    start.value += units.bias_vector
 
 
-@kernel(FLOAT_DTYPES)
-def _convolve(
-    x: Floats,
-    weights: Floats,
-    bias: Floats,
-    residual: Floats,
-    y: FloatsOut,
-    low: float,
-    high: float,
-    order: Floats,
-    layers: _Layer,
-    grids: Grid,
-    band_starts: Ints,
-    segments: Segments,
-    tiles: Tiles,
-    ranges: IntsOut,
-    own: int,
-) -> None:
-    layer, grid = layers[0], grids[0]
-    ending = (y, residual, residual.size > 0, low, high)
-    task = claim(ranges, own)
+@routine(*FLOAT_DTYPES)
+def _convolve(job: _Job, worker: Worker) -> None:
+    """A task is one plane of one box."""
+    check_weights(job.tensors)
+    tiles = own_part(job.walk.tiles, worker)
+    task = claim(worker)
     while task >= 0:
-        box, plane = divmod(task, layer.planes)
-        planes = (plane, plane // layer.planes_per_input)
-        for index in range(list_tiles(grid, band_starts, segments, box, tiles)):
-            _lanewise_tile(x, weights, bias, order, ending, layer, grid, tiles[index], planes)
-        task = claim(ranges, own)
+        box, plane = divmod(task, job.planes.total)
+        for index in range(list_tiles(job.walk, box, tiles)):
+            _lanewise_tile(job, tiles[index], plane, plane // job.planes.per_input)
+        task = claim(worker)

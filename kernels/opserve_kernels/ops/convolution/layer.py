@@ -1,164 +1,149 @@
-"""Chooses a kernel family, and brings a call's arrays into the form that it reads."""
+"""A convolution as steps: first as the passes see it, and then as packing and a family's tiles."""
 
-import functools
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from opserve_kernels.codegen.jit import VECTORS
-from opserve_kernels.ops import layout
+from opserve_kernels.codegen.routine import Trouble
+from opserve_kernels.ops.casting import widened
+from opserve_kernels.ops.channels import KernelForm
 from opserve_kernels.ops.convolution import winograd
 from opserve_kernels.ops.convolution.direct import Direct
+from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
 from opserve_kernels.ops.convolution.thin import Thin, pixels_per_vector
-from opserve_kernels.ops.convolution.tile import CLAMPS, Family, Operands, Packed
+from opserve_kernels.ops.convolution.tile import Ending, Tensors
+from opserve_kernels.ops.moving import Padding, padded, transposed
+from opserve_kernels.planner.cache import Cache
+from opserve_kernels.planner.draft import Action, Draft, Step, lowers
+from opserve_kernels.planner.fold import finish
+from opserve_kernels.planner.plan import Run
+from opserve_kernels.planner.program import Program
 from opserve_schema import budget
-from opserve_schema.errors import InvalidArgument, within
-from opserve_schema.ops.conv import Conv, PrepareConv, check_residual, flops
+from opserve_schema.ops.conv import Conv, filter_formats, flops
 from opserve_schema.ops.window import Geometry
-from opserve_schema.tensors.dtypes import NAMES, Array, DType, Shape
-from opserve_schema.tensors.tensor import Memo, Sources, TensorLike, read_integer, read_tensor
-from opserve_schema.tensors.values import Values
+from opserve_schema.tensors.dtypes import DType
+from opserve_schema.tensors.tensor import Cached, Operand
+
+CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
-@functools.lru_cache(maxsize=256)
-def choose(geometry: Geometry, dtype: DType, fast: bool) -> Family:
+def choose(geometry: Geometry, dtype: DType, fast: bool) -> type[Family]:
     """The family that keeps the most lanes busy. The batch size has no say."""
     lanes = VECTORS.lanes(dtype)
-    last = layout.as_channels_last(geometry)
-    planes = geometry.layout.channels_first and geometry.in_channels == geometry.groups
     if fast and winograd.pays_off(geometry, dtype):
-        return winograd.Winograd(last, dtype)
-    if planes and geometry.out_channels <= lanes // 2 <= pixels_per_vector(geometry, lanes):
-        return Thin(geometry, dtype)
-    if pixels_per_vector(last, lanes) > 1:
-        return Thin(last, dtype)
-    if groups_per_vector(geometry, lanes) > 1:
-        return Grouped(last, dtype)
-    return Direct(last, dtype)
+        return winograd.Winograd
+    if geometry.layout.channels_first or pixels_per_vector(geometry, lanes) > 1:
+        return Thin
+    return Grouped if groups_per_vector(geometry, lanes) > 1 else Direct
 
 
-class Weights:
-    """A filter and bias with the attributes of a call. `memo` keeps what is packed from them."""
-
-    def __init__(self, op: Conv | PrepareConv, memo: Memo) -> None:
-        self.op, self.memo = op, memo
-        self.dtype = layout.working_dtype(op.filter.dtype)
-        self.fast = op.algorithm == "fast" and op.filter.dtype == self.dtype
-        self._biases = Memo()
-
-    def convolve(
-        self, geometry: Geometry, x: Array, residual: Array | None, threads: int | None
-    ) -> Array:
-        shape = geometry.output_shape
-        budget.spend(work=flops(geometry) + budget.elements(shape))
-        if 0 in shape:
-            return layout.allocate(shape, x.dtype)
-        with budget.scratch():
-            y = layout.rounded(self._run(geometry, x, residual, threads, self.fast), x.dtype)
-        budget.spend(memory=y.nbytes)
-        return y
-
-    def _run(
-        self, geometry: Geometry, x: Array, residual: Array | None, threads: int | None, fast: bool
-    ) -> Array:
-        # Before planning, whose tables grow with the output.
-        y = layout.allocate(geometry.output_shape, self.dtype)
-        family = choose(geometry, self.dtype, fast)
-        packed = self._packed(family)
-        if not packed.finite and any(axis.before or axis.after for axis in geometry.axes):
-            # Tiles skip padding, but zero times an infinite weight must give NaN.
-            return self._run(*_with_real_padding(geometry, x), residual, threads, fast=False)
-        transposes = family.geometry.layout != geometry.layout
-
-        def flat(array: Array) -> Array:
-            array = layout.contiguous(array, self.dtype)
-            return (layout.to_channels_last(array) if transposes else array).reshape(-1)
-
-        bias = self._biases.derived(family.packing, lambda: self._bias(family))
-        added = bias[:0] if residual is None else flat(residual)
-        low, high = CLAMPS[self.op.activation]
-        operands = Operands(flat(x), packed.weights, bias, added, y.reshape(-1), low, high)
-        failed = family.run(operands, threads)
-        if transposes:
-            y = layout.to_channels_first(y.reshape(family.geometry.output_shape))
-        for sample in failed:
-            one = slice(sample, sample + 1)
-            with budget.scratch():
-                part = None if residual is None else residual[one]
-                y[one] = self._run(geometry._replace(batch=1), x[one], part, threads, fast=False)
-        return y
-
-    def _bias(self, family: Family) -> Array:
-        bias = np.zeros(family.geometry.out_channels) if self.op.bias is None else self.op.bias
-        return family.spread_bias(layout.contiguous(bias, self.dtype))
-
-    def _packed(self, family: Family) -> Packed:
-        op = self.op
-
-        def pack() -> Packed:
-            filter = layout.contiguous(op.filter, self.dtype)
-            taps, inputs, outputs = family.taps, family.group_in, family.geometry.out_channels
-            if (op.filter_format or "").startswith("OI"):
-                filter = layout.swap_last_two(filter, outputs, inputs, taps)
-            if (op.filter_format or "").startswith("O"):
-                filter = layout.swap_last_two(filter, 1, outputs, taps * inputs)
-            return family.pack(filter.reshape(taps, inputs, outputs))
-
-        return self.memo.derived((family.packing, op.filter_format, op.groups), pack)
+def _is_faster_by_planes(geometry: Geometry, lanes: int) -> bool:
+    """Whether a layer that came with channels first should stay that way."""
+    planes = geometry.layout.channels_first and geometry.in_channels == geometry.groups
+    return planes and geometry.out_channels <= lanes // 2 <= pixels_per_vector(geometry, lanes)
 
 
-def _with_real_padding(geometry: Geometry, x: Array) -> tuple[Geometry, Array]:
-    axes = tuple(
-        axis._replace(size=axis.before + axis.size + axis.after, before=0, after=0)
-        for axis in geometry.axes
+@dataclass(frozen=True)
+class Convolution(Action):
+    """Its inputs are x, the filter, the bias and the residual. The last two may be None."""
+
+    name = "conv"
+    geometry: Geometry
+    filter_format: str
+    activation: str | None
+    fast: bool
+
+    def expand(self, draft: Draft, step: Step) -> None:
+        x, filter, bias, _ = step.inputs
+        family = choose(self.geometry, x.dtype, self.fast)(self.geometry, x.dtype)
+        order = [self.filter_format.index(axis) for axis in filter_formats(self.geometry.layout)[0]]
+        weights = family.pack(draft, transposed(draft, filter, order))
+        start = bias or draft.constant(np.zeros(self.geometry.out_channels, x.dtype))
+        inputs = [*step.inputs, weights, family.spread_bias(draft, start)]
+        draft.add(Tiling(self, family), inputs, step.outputs)
+
+
+@lowers(Conv)
+def _conv(draft: Draft, op: Conv) -> Operand:
+    filter, bias = widened(draft, op.filter), op.bias and widened(draft, op.bias)
+    by_planes = _is_faster_by_planes(op.geometry, VECTORS.lanes(filter.dtype))
+    form = KernelForm(draft, op.geometry, keeps_layout=by_planes)
+    action = Convolution(
+        form.geometry,
+        op.filter_format or filter_formats(op.geometry.layout)[0],
+        op.activation,
+        fast=op.algorithm == "fast" and filter is op.filter,
     )
-    padded = geometry._replace(axes=axes)
-    budget.spend_on(padded.input_shape, x.itemsize)
-    pads = [(0, 0)] * x.ndim
-    pads[geometry.layout.spatial] = [(axis.before, axis.after) for axis in geometry.axes]
-    return padded, np.pad(x, pads)
+    inputs = [form.of(op.input), filter, bias, op.residual and form.of(op.residual)]
+    return form.undone(draft.apply(action, inputs, form.geometry.output_shape), op.input.dtype)
 
 
-def conv(op: Conv) -> Array:
-    weights = Weights(op, op.cached(op.filter) or Memo())
-    return weights.convolve(op.geometry, op.input, op.residual, None)
+@dataclass(frozen=True)
+class Tiling(Action):
+    """Its inputs are the convolution's, and then the packed weights and bias."""
+
+    name = "conv"
+    layer: Convolution
+    family: Family = field(repr=False)
+
+    @property
+    def flops(self) -> int:
+        return flops(self.layer.geometry)
+
+    @property
+    def method(self) -> str:
+        return type(self.family).__name__.lower()
+
+    @property
+    def mending_work(self) -> int:
+        geometry = self.layer.geometry
+        sizes = (axis.before + axis.size + axis.after for axis in geometry.axes)
+        return budget.elements([geometry.batch, geometry.in_channels, *sizes])
+
+    @property
+    def _is_padded(self) -> bool:
+        return any(axis.before or axis.after for axis in self.layer.geometry.axes)
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (x, _, _, residual, weights, bias), (y,) = step.inputs, step.outputs
+        ending = Ending(y, residual, residual is not None, *CLAMPS[self.layer.activation])
+        self.family.prepare(program, Tensors(x, weights, bias, ending, self._is_padded))
+
+    def mend(self, run: Run, step: Step) -> None:
+        """Goes sample by sample, so that each gets the bits that it would get alone."""
+        x, filter, bias, residual = (operand and run.array(operand) for operand in step.inputs[:4])
+        y, is_finite = run.array(step.outputs[0]), bool(np.isfinite(filter).all())
+        one = replace(self.layer, geometry=self.layer.geometry._replace(batch=1))
+        layers = [one] * (is_finite and len(x) > 1) + [replace(one, fast=False)]
+        weights = Cached(filter), None if bias is None else Cached(bias)
+        drafts = (_one_sample(each, weights, residual is not None, is_finite) for each in layers)
+        tries = [finish(draft, Cache(), run.plan.team) for draft in drafts]
+        for sample in range(len(x)):
+            inputs = [x[sample], filter, bias, None if residual is None else residual[sample]]
+            for plan in tries:
+                with budget.scratch(), suppress(Trouble):
+                    y[sample] = plan.run([a for a in inputs if a is not None], mends=False)[0][0]
+                    break
 
 
-class PreparedConv:
-    """A convolution with its own copy of the weights, packed at the first call."""
-
-    def __init__(self, op: PrepareConv) -> None:
-        op.filter = op.filter.copy()
-        op.bias = None if op.bias is None else op.bias.copy()
-        self._op = op
-        self._weights = Weights(op, Memo())
-        self._geometry = functools.lru_cache(maxsize=64)(self._resolve)
-
-    def __call__(
-        self, input: TensorLike, residual: TensorLike | None = None, *, threads: int | None = None
-    ) -> Array:
-        """Convolves `input` on at most `threads` threads, by default all of the pool's."""
-        x = self._read(input, "input")
-        added = None if residual is None else self._read(residual, "residual")
-        geometry = self._geometry(x.shape)
-        check_residual(added, geometry)
-        if threads is not None and (type(threads) is not int or threads < 1):
-            with within("threads"):
-                threads = read_integer(threads, minimum=1)
-        return self._weights.convolve(geometry, x, added, threads)
-
-    def _resolve(self, input_shape: Shape) -> Geometry:
-        return self._op.resolve(input_shape, self._op.filter.shape, None)
-
-    def _read(self, given: TensorLike, name: str) -> Array:
-        dtype = self._op.filter.dtype
-        if type(given) is np.ndarray and given.dtype == dtype:
-            return given
-        with within(name):
-            tensor = read_tensor(given, Sources())
-            array = tensor.to_array(dtype) if isinstance(tensor, Values) else np.asarray(tensor)
-            if array.dtype != dtype:
-                raise InvalidArgument(
-                    f"is {NAMES[array.dtype]}, but filter is {NAMES[dtype]}; cast one of them"
-                )
-        return array
+def _one_sample(layer: Convolution, weights: Any, has_residual: bool, skips_padding: bool) -> Draft:
+    draft, geometry, dtype = Draft(), layer.geometry, weights[0].dtype
+    x = draft.input(Operand(dtype, geometry.input_shape))
+    filter, bias = (tensor and draft.input(tensor) for tensor in weights)
+    residual = draft.input(Operand(dtype, geometry.output_shape)) if has_residual else None
+    if not skips_padding:
+        pads = [(0, 0)] * x.ndim
+        pads[geometry.layout.spatial] = [(axis.before, axis.after) for axis in geometry.axes]
+        x = padded(draft, x, Padding(tuple(pads)))
+        with budget.scratch():  # before tables are made for it
+            budget.spend_on(x.shape, dtype.itemsize)
+        sizes = zip(geometry.axes, x.shape[geometry.layout.spatial], strict=True)
+        axes = tuple(axis._replace(size=size, before=0, after=0) for axis, size in sizes)
+        layer = replace(layer, geometry=geometry._replace(axes=axes))
+    draft.results = [draft.apply(layer, [x, filter, bias, residual], geometry.output_shape)]
+    return draft

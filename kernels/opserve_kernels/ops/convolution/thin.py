@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
-from opserve_kernels.ops.convolution.lanewise import Lanewise
-from opserve_kernels.ops.convolution.walk import plan_walk
+from opserve_kernels.ops.convolution.lanewise import Lanewise, Planes, Units
+from opserve_kernels.ops.convolution.walk import Walk, plan_walk
 from opserve_schema.ops.window import Geometry
 from opserve_schema.tensors.dtypes import DType
 
-_BOX_PIXELS = 1 << 15
+_BOX_PIXELS = 1 << 15  # with a few channels each, their inputs and outputs fit the cache
 
 
 def pixels_per_vector(geometry: Geometry, lanes: int) -> int:
@@ -26,26 +26,28 @@ class Thin(Lanewise):
     def __init__(self, geometry: Geometry, dtype: DType) -> None:
         super().__init__(geometry, dtype)
         per_vector, stride = pixels_per_vector(geometry, self.lanes), geometry.axes[-1].stride
-        w_tap = self.group_in * self.lanes
-        walk = plan_walk(geometry, w_tap, _BOX_PIXELS, side_by_side=True)
         planes = geometry.out_channels if geometry.layout.channels_first else 1
-        unit_in = 1 if geometry.layout.channels_first else geometry.in_channels
-        unit_out = geometry.out_channels // planes
-        pixel, channel = np.divmod(np.arange(per_vector * unit_out), unit_out)
-        self.lay_out(
-            walk,
-            np.arange(planes)[:, None] + channel,
-            pixel * stride * unit_in + channel // self.group_out * self.group_in,
-            units=1,
-            slides_down=geometry.axes[0].window > 1 and len(geometry.axes) > 1,
+        inputs = 1 if geometry.layout.channels_first else geometry.in_channels
+        outputs = geometry.out_channels // planes
+        pixel, channel = np.divmod(np.arange(per_vector * outputs), outputs)
+        self.channels = np.arange(planes)[:, None] + channel
+        self.sources = pixel * stride * inputs + channel // self.group_out * self.group_in
+        self.units = Units(
+            total=1,
             per_vector=per_vector,
-            unit_step=stride * unit_in,
-            unit_in=unit_in,
-            unit_out=unit_out,
-            planes=planes,
-            planes_per_input=self.group_out,
-            x_plane=math.prod(axis.size for axis in geometry.axes),
-            y_plane=math.prod(axis.out for axis in geometry.axes),
-            w_plane=self.taps * w_tap,
-            bias_plane=self.lanes,
+            x_step=stride * inputs,
+            inputs=inputs,
+            outputs=outputs,
+            slides_down=geometry.axes[0].window > 1 and len(geometry.axes) > 1,
         )
+        self.planes = Planes(
+            total=planes,
+            per_input=self.group_out,
+            x=math.prod(axis.size for axis in geometry.axes),
+            y=math.prod(axis.out for axis in geometry.axes),
+            w=self.taps * self.group_in * self.lanes,
+            bias=self.lanes,
+        )
+
+    def walk(self) -> Walk:
+        return plan_walk(self.geometry, self.group_in * self.lanes, _BOX_PIXELS, side_by_side=True)

@@ -7,58 +7,66 @@ A tile lists only the taps inside the input, so padding is neither stored nor mu
 """
 
 import math
-from collections.abc import Callable, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels.codegen.jit import ArrayOf, helper
+from opserve_kernels.codegen.jit import ArrayOf, helper, row_type
+from opserve_kernels.codegen.routine import Int, Words
+from opserve_kernels.planner.program import PerWorker
 from opserve_schema import budget
 from opserve_schema.ops.window import Axis, Geometry
-from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.dtypes import Array, ceil_div
 
 ROWS = 6  # with 4 vectors each, 24 of 32 registers; with 2 each, 12 of 16
 AXES = 4  # batch, depth, height and width; fewer spatial axes leave some at size 1
 _READS_PER_BOX = 1 << 24  # a request can be stopped only between boxes
+SMALLEST_BOX = 8 * ROWS  # in pixels; a smaller one would not repay listing its tiles
+_PLANNING_BYTES = 64  # of NumPy's temporaries, for each tap and band of an axis
 _UNIT_AXIS = Axis(1, 1, 1, 1, 0, 0, 1)
 
 
-def int_record(names: str, **arrays: int) -> np.dtype[Any]:
-    fields: list[Any] = [(name, np.int64) for name in names.split()]
-    return np.dtype(fields + [(name, np.int64, (size,)) for name, size in arrays.items()])
-
-
-def make_record(dtype: np.dtype[Any], **values: int | Sequence[int]) -> Array:
-    record = np.zeros(1, dtype)
-    for name, value in values.items():
-        record[name] = value
-    return record
-
-
 # Offsets and steps count elements of the input (x), the output (y) and the packed weights (w).
-SEGMENT = int_record("count pixels taps x y w x_step y_step")
-TILE = int_record("rows pixels w", taps=AXES - 1, x=ROWS, y=ROWS)
-GRID = int_record("keeps_rows", first_band=AXES, bands=AXES, x_tap=AXES - 1, w_tap=AXES - 1)
-Segments = Annotated[Array, ArrayOf(SEGMENT)]
-Tiles = Annotated[Array, ArrayOf(TILE, writable=True)]
-Grid = Annotated[Array, ArrayOf(GRID)]
+class _Segment:
+    count: int  # runs of `pixels` outputs
+    pixels: int
+    taps: int
+    x: int  # where the first run starts
+    y: int
+    w: int
+    x_step: int  # from one run to the next
+    y_step: int
+
+
+class _Tile:
+    rows: int
+    pixels: int  # in each row
+    w: int  # the first tap that lies inside the input
+    taps: Annotated[Any, int, AXES - 1]  # how many do, along depth, height and width
+    x: Annotated[Any, int, ROWS]  # each row's input under that tap
+    y: Annotated[Any, int, ROWS]
+
+
+SEGMENT, TILE = row_type(_Segment), row_type(_Tile)
+Tiles = Annotated[Any, ArrayOf(TILE, writable=True)]
+
+
+class TapSteps(NamedTuple):
+    """From one tap to the next, along depth, height and width."""
+
+    x: tuple[Int, Int, Int]
+    w: tuple[Int, Int, Int]
 
 
 class Walk(NamedTuple):
-    grid: Array
-    band_starts: Array
-    segments: Array
-    most_tiles: int
+    steps: TapSteps
+    keeps_rows: bool
     boxes: int
-
-    def over(self, kernel: Callable[..., None], *arguments: Any) -> Callable[..., None]:
-        """What each thread runs: `kernel`, given this walk and a list of tiles of its own."""
-
-        def run(ranges: Array, own: int) -> None:
-            tiles = np.empty(self.most_tiles, TILE)
-            kernel(*arguments, self.grid, self.band_starts, self.segments, tiles, ranges, own)
-
-        return run
+    bands: tuple[int, int, int, int]
+    first_band: tuple[int, int, int, int]  # of each axis, in `band_starts`
+    band_starts: Words  # in `segments`
+    segments: Annotated[Any, ArrayOf(SEGMENT)]
+    tiles: Tiles  # scratch, for the tiles of one box for each worker
 
 
 def plan_walk(
@@ -79,13 +87,14 @@ def plan_walk(
     y_strides = _strides([axis.out for axis in axes], geometry.out_channels, geometry)
     w_strides = [w_tap * math.prod(a.window for a in axes[i + 1 :]) for i in range(AXES)]
     reads = math.prod(axis.window for axis in axes) * geometry.in_channels // geometry.groups
-    box_pixels = min(box_pixels, max(_READS_PER_BOX // reads, 8 * ROWS))
+    box_pixels = min(box_pixels, max(_READS_PER_BOX // reads, SMALLEST_BOX))
     box = _box_shape([axis.out for axis in axes], box_pixels)
     # A box with few image rows fills the rows of its tiles from along the width.
-    run = -(-box[-1] // (ROWS if math.prod(box[:-1]) < ROWS else 1)) if side_by_side else 1
+    run = ceil_div(box[-1], ROWS if math.prod(box[:-1]) < ROWS else 1) if side_by_side else 1
     tables: list[Array] = []
     band_starts: list[Array] = []
-    first_band, most_tiles = [], 1
+    first_band: Any = []
+    most_tiles = 1
     for index, axis in enumerate(axes):
         strides = x_strides[index], y_strides[index], w_strides[index]
         table, starts = _segments(axis, box[index], run if index == AXES - 1 else 1, *strides)
@@ -93,15 +102,18 @@ def plan_walk(
         band_starts.append(starts + sum(map(len, tables)))
         tables.append(table)
         most_tiles *= int(np.add.reduceat(table["count"], starts[:-1]).max())
-    bands = [len(starts) - 1 for starts in band_starts]
     x_tap = [min(a.dilation, a.size) * stride for a, stride in zip(axes, x_strides, strict=True)]
-    grid = make_record(
-        GRID, keeps_rows=keeps_rows,
-        first_band=first_band, bands=bands,
-        x_tap=x_tap[1:], w_tap=w_strides[1:],
-    )  # fmt: skip
+    bands: Any = [len(starts) - 1 for starts in band_starts]
+    steps: Any = x_tap[1:], w_strides[1:]
     return Walk(
-        grid, np.concatenate(band_starts), np.concatenate(tables), most_tiles, math.prod(bands)
+        steps=TapSteps(*steps),
+        keeps_rows=keeps_rows,
+        boxes=math.prod(bands),
+        bands=bands,
+        first_band=first_band,
+        band_starts=np.concatenate(band_starts),
+        segments=np.concatenate(tables),
+        tiles=PerWorker(TILE, most_tiles),
     )
 
 
@@ -115,8 +127,8 @@ def _box_shape(outs: list[int], pixels: int) -> list[int]:
     """Whole rows first, then whole planes, in bands of about equal size."""
     box: list[int] = []
     for out in reversed(outs):
-        bands = -(-out // max(pixels // math.prod(box), 1))
-        size = -(-out // bands)
+        bands = ceil_div(out, max(pixels // math.prod(box), 1))
+        size = ceil_div(out, bands)
         box.insert(0, size + -size % ROWS if ROWS <= size < out else size)
     return box
 
@@ -126,9 +138,9 @@ def _segments(
 ) -> tuple[Array, Array]:
     """An axis's segments, and the index at which each band starts and the last one ends."""
     size, window, stride, dilation, before, _, out = axis
-    budget.spend_on([window + out // band], 64)
+    budget.spend_on([window + out // band], _PLANNING_BYTES)
     reach = before - np.arange(window) * dilation
-    enters, leaves = -(-reach // stride), (reach + size - 1) // stride + 1
+    enters, leaves = ceil_div(reach, stride), (reach + size - 1) // stride + 1
     band_edges = np.append(np.arange(0, out, band), out)
     edges = np.unique(np.concatenate([enters, leaves, band_edges]).clip(0, out))
     edges = np.union1d(edges, edges[1:] - np.diff(edges) % run)
@@ -149,12 +161,12 @@ def _segments(
 
 
 @helper
-def list_tiles(grid: Any, band_starts: Array, segments: Array, box: int, tiles: Array) -> int:
+def list_tiles(walk: Walk, box: int, tiles: Array) -> int:
     """Fills `tiles` for one box, and returns how many there are."""
-    box, w = divmod(box, grid.bands[3])
-    box, h = divmod(box, grid.bands[2])
-    n, d = divmod(box, grid.bands[1])
-    first = grid.first_band
+    box, w = divmod(box, walk.bands[3])
+    box, h = divmod(box, walk.bands[2])
+    n, d = divmod(box, walk.bands[1])
+    first, band_starts, segments = walk.first_band, walk.band_starts, walk.segments
     n, d, h, w = n + first[0], d + first[1], h + first[2], w + first[3]
     batch = segments[band_starts[n]]
     count = 0
@@ -162,14 +174,14 @@ def list_tiles(grid: Any, band_starts: Array, segments: Array, box: int, tiles: 
         for j in range(band_starts[h], band_starts[h + 1]):
             for k in range(band_starts[w], band_starts[w + 1]):
                 count = _deal_region(
-                    grid, batch, segments[i], segments[j], segments[k], tiles, count
+                    walk.keeps_rows, batch, segments[i], segments[j], segments[k], tiles, count
                 )
     return count
 
 
 @helper
-def _deal_region(grid: Any, n: Any, d: Any, h: Any, w: Any, tiles: Array, count: int) -> int:
-    by_row = grid.keeps_rows and w.count >= ROWS // 2
+def _deal_region(keeps_rows: bool, n: Any, d: Any, h: Any, w: Any, tiles: Array, count: int) -> int:
+    by_row = keeps_rows and w.count >= ROWS // 2
     pixels = w.count if by_row else n.count * d.count * h.count * w.count
     # Tiles of nearly equal size: 7 pixels go faster as 4 and 3 than as 6 and 1.
     fewer, spare = divmod(pixels, (pixels + ROWS - 1) // ROWS)

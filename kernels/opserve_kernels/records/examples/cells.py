@@ -18,6 +18,7 @@ from opserve_kernels.codegen.jit import (
     helper,
     kernel,
     outlined,
+    row_type,
     wide,
 )
 from opserve_kernels.records.examples.keys import Slots, find_slot
@@ -45,8 +46,18 @@ _RUN, _FEATURE, _ENTRY = range(3)
 _VALUE = 3  # one string, or in place of a range the low and high half of one number
 DONE, FULL, UNKNOWN_KEYS, DAMAGED = range(4)
 
-_WIDE = [(name, np.int32) for name in ("record", "column", "count", "start", "stop")]
-CELL = np.dtype([*_WIDE, ("kind", np.int16), ("form", np.int16)])
+
+class _Cell:
+    record: np.int32
+    column: np.int32
+    count: np.int32
+    start: np.int32
+    stop: np.int32
+    kind: np.int16
+    form: np.int16
+
+
+CELL = row_type(_Cell)
 _Cells = Annotated[Array, ArrayOf(CELL, writable=True)]
 _Int32s = Annotated[Array, ArrayOf(np.int32, writable=True)]
 

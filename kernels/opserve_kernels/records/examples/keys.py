@@ -5,12 +5,20 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels.codegen.jit import ArrayOf, Bytes, Ints, helper, kernel
+from opserve_kernels.codegen.jit import ArrayOf, Bytes, Ints, helper, kernel, row_type
 from opserve_kernels.records.spans import HIGH_BITS, byte, word
 from opserve_schema.tensors.dtypes import Array
 
-# `name` is twice the size, plus one for a feature list. The first 16 bytes are held in the slot.
-SLOT = np.dtype([(name, np.int64) for name in ("name", "first", "second", "start", "column")])
+
+class _Slot:
+    name: int  # twice the key's size, plus one for a feature list
+    first: int  # the key's first 16 bytes
+    second: int
+    start: int
+    column: int
+
+
+SLOT = row_type(_Slot)
 Slots = Annotated[Array, ArrayOf(SLOT, writable=True)]
 _MULTIPLIER = 0x2545F4914F6CDD1D
 

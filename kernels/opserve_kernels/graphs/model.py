@@ -1,0 +1,115 @@
+"""A model: a graph from a file, with its weights and the plans for the shapes that it has met."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from opserve_kernels.codegen.threads import at_most
+from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.files import naming, read_model
+from opserve_kernels.graphs.graph import Graph
+from opserve_kernels.graphs.output_types import output_types
+from opserve_kernels.graphs.profile import Profile, measure
+from opserve_kernels.planner.cache import Cache
+from opserve_kernels.prepared import MOST_PLANS
+from opserve_schema.errors import InvalidArgument, brief, did_you_mean, not_one_of, within
+from opserve_schema.graph import read_references
+from opserve_schema.model import field_names
+from opserve_schema.records.tfrecord import PathLike
+from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.tensor import Sources, TensorLike
+
+Algorithm = Literal["fast", "direct"]
+Inputs = TensorLike | Mapping[str, TensorLike]
+
+
+class Model:
+    """What `load_model` gives. Threads may share it, and it pickles.
+
+    `inputs` and `outputs` map names to a `.dtype` and a `.shape`, with None for a free size.
+    """
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._plans = Cache(most_entries=MOST_PLANS)
+        self._graph = functools.lru_cache(MOST_PLANS)(self._graph_for)
+        self.inputs = dict(definition.inputs)
+        self.outputs = output_types(self._graph(tuple(definition.outputs)), definition)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._definition,)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {kind}" for name, kind in side.items())
+            for side in (self.inputs, self.outputs)
+        )
+        return f"Model({inputs} -> {outputs})"
+
+    def run(
+        self, inputs: Inputs, outputs: Sequence[str] | None = None, *, threads: int | None = None
+    ) -> dict[str, Array]:
+        """Gives each output by its name. The first run on new shapes plans, and so is slower.
+
+        Args:
+            inputs: A tensor for each input's name. A lone tensor serves for a lone input.
+            outputs: Names of outputs, or references to any step. All outputs by default.
+            threads: The most to use. All CPUs by default.
+        """
+        names, known = self._names(outputs), self._definition.outputs
+        values = self._graph(names).run(
+            self._read(inputs), Sources(), self._plans, at_most(threads)
+        )
+        return {name: values[known.get(name, name)] for name in names}
+
+    def profile(
+        self, inputs: Inputs, outputs: Sequence[str] | None = None, *, threads: int | None = None
+    ) -> Profile:
+        """Times each planned step. Takes the arguments of `run`; print the result."""
+        graph = self._graph(self._names(outputs))
+        return measure(graph, self._read(inputs), self._plans, at_most(threads))
+
+    def _names(self, outputs: Sequence[str] | None) -> tuple[str, ...]:
+        if outputs is None:
+            return tuple(self.outputs)
+        with within("outputs"):
+            return tuple(read_references(outputs))
+
+    def _graph_for(self, names: tuple[str, ...]) -> Graph:
+        inputs, nodes, known = self._definition
+        return Graph(nodes, inputs, {f"outputs.{name}": known.get(name, name) for name in names})
+
+    def _read(self, given: Any) -> dict[str, Array]:
+        wanted = self._definition.inputs
+        if not isinstance(given, Mapping):
+            if len(wanted) != 1:
+                raise InvalidArgument(f"must map {brief(list(wanted))} to tensors", "inputs")
+            given = dict.fromkeys(wanted, given)
+        for name in given.keys() - wanted.keys():
+            hint = did_you_mean(name, wanted) or f"; the inputs are {brief(list(wanted))}"
+            raise InvalidArgument(f"{brief(name)} is not an input{hint}", "inputs")
+        arrays = {}
+        for name, kind in wanted.items():
+            with within("inputs", name):
+                if name not in given:
+                    raise InvalidArgument("is required")
+                arrays[name] = kind.read(given[name])
+        return arrays
+
+
+def load_model(path: PathLike, algorithm: Algorithm = "fast") -> Model:
+    """Reads a saved pipeline, and checks all that does not depend on the sizes of its inputs.
+
+    Args:
+        path: A `.json` file.
+        algorithm: `fast` may trade the last digits for speed, but not in a step that says `direct`.
+    """
+    if algorithm not in get_args(Algorithm):
+        raise not_one_of(algorithm, get_args(Algorithm), "algorithm")
+    definition = read_model(file := Path(path).expanduser())
+    for _, op, fields in definition.nodes:
+        if "algorithm" in field_names(op) and fields.get("algorithm", "fast") == "fast":
+            fields["algorithm"] = algorithm
+    with naming(file):
+        return Model(definition)

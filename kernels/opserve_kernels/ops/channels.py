@@ -1,0 +1,25 @@
+"""Brings a layer's tensors into the layout and dtype that vector kernels read, and back."""
+
+from opserve_kernels.ops.casting import converted, widened
+from opserve_kernels.ops.moving import inverse, transposed
+from opserve_kernels.planner.draft import Draft
+from opserve_schema.ops.window import Geometry
+from opserve_schema.tensors.dtypes import DType
+from opserve_schema.tensors.tensor import Operand
+
+
+class KernelForm:
+    """Channels last, unless the layer `keeps_layout`, and float32 in place of float16."""
+
+    def __init__(self, draft: Draft, geometry: Geometry, keeps_layout: bool = False) -> None:
+        self._draft = draft
+        rank = geometry.layout.spatial_rank + 2
+        moves = geometry.layout.channels_first and not keeps_layout
+        self._order = (0, *range(2, rank), 1) if moves else tuple(range(rank))
+        self.geometry = geometry._replace(layout=geometry.layout.other) if moves else geometry
+
+    def of(self, x: Operand) -> Operand:
+        return transposed(self._draft, widened(self._draft, x), self._order)
+
+    def undone(self, y: Operand, dtype: DType) -> Operand:
+        return converted(self._draft, transposed(self._draft, y, inverse(self._order)), dtype)

@@ -1,0 +1,37 @@
+"""A family is one way to compute a convolution: an order for the weights, and a tile."""
+
+import math
+from abc import ABC, abstractmethod
+
+from opserve_kernels.codegen.jit import VECTORS
+from opserve_kernels.ops.convolution.tile import Tensors
+from opserve_kernels.planner.draft import Draft
+from opserve_kernels.planner.program import Program
+from opserve_schema.ops.conv import flops
+from opserve_schema.ops.window import Geometry
+from opserve_schema.tensors.dtypes import DType
+from opserve_schema.tensors.tensor import Operand
+
+CACHE_BYTES = 1 << 20  # a core's L2 on current servers
+
+
+class Family(ABC):
+    def __init__(self, geometry: Geometry, dtype: DType) -> None:
+        self.geometry, self.dtype = geometry, dtype
+        self.lanes = VECTORS.lanes(dtype)
+        self.taps = math.prod(axis.window for axis in geometry.axes)
+        self.group_in = geometry.in_channels // geometry.groups
+        self.group_out = geometry.out_channels // geometry.groups
+        self.flops = flops(geometry)
+
+    @abstractmethod
+    def pack(self, draft: Draft, filter: Operand) -> Operand:
+        """Adds the steps that reorder a `[*taps, channels in a group, output channels]` filter."""
+
+    def spread_bias(self, draft: Draft, bias: Operand) -> Operand:
+        """The bias as the tile reads it."""
+        return bias
+
+    @abstractmethod
+    def prepare(self, program: Program, tensors: Tensors) -> None:
+        """Plans the walk over the output, and adds the call."""

@@ -1,0 +1,114 @@
+"""Reshape, transpose and pad."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opserve_kernels.ops.strided import copy
+from opserve_kernels.ops.sweep import View
+from opserve_kernels.planner.draft import Action, Draft, Step, lowers
+from opserve_kernels.planner.program import Program
+from opserve_schema.ops.arrays import Pad, Reshape, Transpose
+from opserve_schema.ops.window import Pair
+from opserve_schema.saved import Boundary
+from opserve_schema.tensors.dtypes import BYTES, Shape
+from opserve_schema.tensors.tensor import Operand
+
+
+@dataclass(frozen=True)
+class Reshaped(Action):
+    name = "reshape"
+
+    def prepare(self, program: Program, step: Step) -> None:
+        program.alias(step.outputs[0], step.inputs[0])
+
+
+def reshaped(draft: Draft, x: Operand, shape: Shape) -> Operand:
+    return x if x.shape == shape else draft.apply(Reshaped(), [x], shape)
+
+
+@lowers(Reshape)
+def _reshape(draft: Draft, op: Reshape) -> Operand:
+    return reshaped(draft, op.input, op.description.result.shape)
+
+
+@dataclass(frozen=True)
+class Transposed(Action):
+    name = "transpose"
+    order: Shape
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (x,), (y,) = step.inputs, step.outputs
+        moved = [axis for axis in self.order if x.shape[axis] > 1]
+        if moved == sorted(moved):
+            program.alias(y, x)
+        else:
+            steps = View.of(x).steps
+            copy(program, y.shape, View.of(y), View(x, tuple(steps[axis] for axis in self.order)))
+
+
+def transposed(draft: Draft, x: Operand, order: Sequence[int]) -> Operand:
+    if list(order) == sorted(order):
+        return x
+    return draft.apply(Transposed(tuple(order)), [x], tuple(x.shape[axis] for axis in order))
+
+
+def inverse(order: Shape) -> Shape:
+    return tuple(map(order.index, range(len(order))))
+
+
+@lowers(Transpose)
+def _transpose(draft: Draft, op: Transpose) -> Operand:
+    return transposed(draft, op.input, op.order)
+
+
+# For each mode: how far inside the border its first entry comes from, and which way the rest do.
+_MIRRORS = {"reflect": (1, -1), "symmetric": (0, -1), "edge": (0, 0)}
+
+
+@dataclass(frozen=True)
+class Padding(Action):
+    """Its inputs are the tensor and the constant, which has the same rank."""
+
+    name = "pad"
+    pads: tuple[Pair, ...]
+    mode: str = "constant"
+
+    def permuted(self, order: Shape) -> "Padding":
+        return Padding(tuple(self.pads[axis] for axis in order), self.mode)
+
+    def prepare(self, program: Program, step: Step) -> None:
+        """Copies the inside, and then grows it an axis at a time, so corners come right."""
+        (x, value), (y,) = step.inputs, step.outputs
+        filled, shape = View.of(y), list(x.shape)
+        for axis, (before, _) in enumerate(self.pads):
+            filled = filled.starting(axis, before)
+        copy(program, x.shape, filled, View.of(x))
+        for axis in reversed(range(x.ndim)):
+            (before, after), size = self.pads[axis], x.shape[axis]
+            for count, edge, outwards in ((before, 0, -1), (after, size - 1, 1)):
+                source = View.of(value)
+                if self.mode in _MIRRORS:
+                    inset, way = _MIRRORS[self.mode]
+                    source = filled.starting(axis, edge - inset * outwards)
+                    source = source.stepping(axis, way * outwards)
+                target = filled.starting(axis, edge + outwards).stepping(axis, outwards)
+                copy(program, (*shape[:axis], count, *shape[axis + 1 :]), target, source)
+            filled, shape[axis] = filled.starting(axis, -before), y.shape[axis]
+
+
+def padded(draft: Draft, x: Operand, padding: Padding, value: Operand | None = None) -> Operand:
+    value = value or draft.constant(np.array(b"" if x.dtype == BYTES else 0, x.dtype))
+    shape = tuple(size + sum(pads) for size, pads in zip(x.shape, padding.pads, strict=True))
+    return draft.apply(padding, [x, reshaped(draft, value, (1,) * x.ndim)], shape)
+
+
+@lowers(Pad)
+def _pad(draft: Draft, op: Pad) -> Operand:
+    return padded(draft, op.input, Padding(op.paddings, op.mode), op.value)
+
+
+@lowers(Boundary)
+def _boundary(draft: Draft, op: Boundary) -> object:
+    return op.description.result

@@ -1,0 +1,136 @@
+"""The fields of an op that hold tensors, and the dtype that they share."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+from opserve_schema.errors import InvalidArgument, NotCached, OpserveError, brief, join_path, within
+from opserve_schema.model import Converted, source_reader
+from opserve_schema.tensors import forms
+from opserve_schema.tensors.dtypes import NAMES, DType
+from opserve_schema.tensors.tensor import Operand, Sources, TensorLike, read_tensor, with_dtype
+from opserve_schema.tensors.values import Values, natural_dtype
+
+FLOATS, NUMBERS, EVERY_KIND = "f", "iuf", "biufO"
+_KIND_NAMES = {FLOATS: "float16, float32 or float64", NUMBERS: "integers or floats"}
+
+
+class Role(NamedTuple):
+    """Marks a field as a tensor, in its annotation."""
+
+    dtype: Literal["shared", "converted", "own", "records"] = "shared"
+    """It has the op's one dtype, is converted to that, keeps its own, or is a list of records."""
+    is_list: bool = False
+
+
+class Reference(str):
+    """Stands for a tensor that an earlier step gives."""
+
+
+Roles = Mapping[str, Role]
+Convert = Callable[[Any, Role, str], Any]
+
+
+def _read_tensors(given: Any, sources: Sources) -> list[Any]:
+    if not isinstance(given, list | tuple):
+        raise InvalidArgument(f"must be a list of tensors, got {brief(given)}")
+    tensors = []
+    for index, entry in enumerate(given):
+        with within(index):
+            tensors.append(read_tensor(entry, sources))
+    return tensors
+
+
+_Read = Annotated[Converted[TensorLike, Operand], source_reader(read_tensor, forms.TensorForm)]
+Tensor = Annotated[_Read, Role()]
+ConvertedTensor = Annotated[_Read, Role("converted")]
+_ReadIfGiven = Annotated[
+    Converted[TensorLike | None, Operand | None],
+    source_reader(read_tensor, forms.TensorForm, optional=True),
+]
+OptionalTensor = Annotated[_ReadIfGiven, Role()]
+OptionalConverted = Annotated[_ReadIfGiven, Role("converted")]
+Tensors = Annotated[
+    Converted[Sequence[TensorLike], list[Operand]],
+    source_reader(_read_tensors, list[forms.TensorForm]),
+    Role(is_list=True),
+]
+UnlikeTensors = Annotated[Tensors, Role("own", is_list=True)]
+
+
+def map_tensors(roles: Roles, fields: Mapping[str, Any], convert: Convert) -> dict[str, Any]:
+    """A copy of `fields` with `convert(tensor, role, path)` for each tensor, which errors name."""
+    mapped, path = dict(fields), ""
+    try:
+        for name, role in roles.items():
+            if (value := mapped.get(name)) is None:
+                continue
+            if not role.is_list:
+                mapped[name] = convert(value, role, path := name)
+            elif isinstance(value, list | tuple):
+                mapped[name] = [
+                    convert(entry, role, path := f"{name}[{index}]")
+                    for index, entry in enumerate(value)
+                ]
+    except OpserveError as error:
+        error.field = join_path(path, error.field)
+        raise
+    return mapped
+
+
+def list_tensors(roles: Roles, fields: Mapping[str, Any]) -> list[tuple[Any, Role, str]]:
+    found: list[tuple[Any, Role, str]] = []
+    map_tensors(roles, fields, lambda *tensor: found.append(tensor))
+    return found
+
+
+def read_operands(roles: Roles, fields: Mapping[str, Any], sources: Sources) -> dict[str, Any]:
+    """Reads the tensors among unchecked fields. `sources.check` then reports all cache misses."""
+
+    def read(given: Any, role: Role, path: str) -> Any:
+        if isinstance(given, Reference) or (role.dtype == "records" and type(given) is not dict):
+            return given
+        try:
+            return read_tensor(given, sources)
+        except NotCached as miss:
+            sources.missing += miss.missing
+            return given
+
+    return map_tensors(roles, fields, read)
+
+
+def settle(roles: Roles, fields: Mapping[str, Any], kinds: str, op: str) -> dict[str, Any]:
+    """Finds the one dtype of an op's tensors, and makes arrays of its bare lists."""
+    tensors = list_tensors(roles, fields)
+    shared = {path: tensor for tensor, role, path in tensors if role.dtype == "shared"}
+    dtype = _shared_dtype(shared, kinds, op) if shared else None
+
+    def typed(tensor: Any, role: Role, path: str) -> Any:
+        is_bare = isinstance(tensor, Values)
+        if is_bare and role.dtype == "own":
+            return tensor.to_array(natural_dtype([tensor], kinds))
+        if dtype is None or role.dtype not in ("shared", "converted"):
+            return tensor
+        return with_dtype(tensor, dtype) if is_bare or tensor.dtype != dtype else tensor
+
+    return map_tensors(roles, fields, typed)
+
+
+def _shared_dtype(tensors: dict[str, Any], kinds: str, op: str) -> DType:
+    first_with: dict[DType, str] = {}
+    for path, tensor in tensors.items():
+        if not isinstance(tensor, Values):
+            first_with.setdefault(tensor.dtype, path)
+    if not first_with:
+        first_with[natural_dtype(list(tensors.values()), kinds)] = next(iter(tensors))
+    (dtype, first), *others = first_with.items()
+    for other, path in others:
+        raise InvalidArgument(
+            f"is {NAMES[other]}, but {first} is {NAMES[dtype]}; cast one of them", path
+        )
+    check_kind(dtype, kinds, op, first)
+    return dtype
+
+
+def check_kind(dtype: DType, kinds: str, taker: str, path: str) -> None:
+    if dtype.kind not in kinds:
+        raise InvalidArgument(f"is {NAMES[dtype]}, but {taker} takes {_KIND_NAMES[kinds]}", path)

@@ -1,0 +1,144 @@
+"""What a saved pipeline means. Every later release must read each version that was released."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any
+
+import numpy as np
+
+from opserve_schema.errors import InvalidArgument, brief, within
+from opserve_schema.graph import each_step, read_name
+from opserve_schema.model import DTypeField, field, frozen_model, read, reader
+from opserve_schema.ops.op import Description, Op
+from opserve_schema.ops.operands import UnlikeTensors
+from opserve_schema.tensors.dtypes import NAMES, Array, DType
+from opserve_schema.tensors.tensor import Sources, as_plain, read_integer, read_tensor
+from opserve_schema.tensors.values import Values, check_rank
+
+MARKER = "opserve_pipeline"
+VERSION = 1
+FreeShape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class TensorType:
+    """A model's input or output. A size of None is free."""
+
+    dtype: DType
+    shape: FreeShape
+
+    def read(self, given: Any) -> Array:
+        """A bare list takes this dtype. Nothing else is converted."""
+        tensor = read_tensor(given, Sources())
+        array = tensor.to_array(self.dtype) if isinstance(tensor, Values) else np.asarray(tensor)
+        self.check(array)
+        return array
+
+    def __str__(self) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
+        return f"{NAMES[self.dtype]}[{sizes}]"
+
+    def check(self, tensor: Any) -> None:
+        if tensor.dtype == self.dtype and len(tensor.shape) == len(self.shape):
+            sizes = zip(self.shape, tensor.shape, strict=True)
+            if all(wanted in (None, size) for wanted, size in sizes):
+                return
+        raise InvalidArgument(f"is {TensorType(tensor.dtype, tensor.shape)}, but must be {self}")
+
+
+def _read_free_shape(given: Any) -> FreeShape:
+    if not isinstance(given := as_plain(given), list | tuple):
+        raise InvalidArgument(f"must be a list of sizes, got {brief(given)}")
+    check_rank(len(given))
+    if any(as_plain(size) == -1 for size in given):
+        raise InvalidArgument(f"is {brief(given)}; write null for a free size")
+    return tuple(size if size is None else read_integer(size, 0) for size in given)
+
+
+@frozen_model
+class _InputForm:
+    dtype: DTypeField = field("Never converted.")
+    shape: Annotated[FreeShape, reader(_read_free_shape, Any)] = field("Null where it is free.")
+
+
+def _entries(given: Any, of: str) -> Mapping[Any, Any]:
+    if not isinstance(given, Mapping):
+        raise InvalidArgument(f"must map names to {of}, got {brief(given)}")
+    return given
+
+
+def _read_inputs(given: Any) -> dict[str, TensorType]:
+    inputs = {}
+    for name, entry in _entries(given, "a dtype and a shape").items():
+        with within(str(name)):
+            form = read(_InputForm, vars(entry) if isinstance(entry, TensorType) else entry)
+            inputs[read_name(name)] = TensorType(form.dtype, form.shape)
+    return inputs
+
+
+def _read_outputs(given: Any) -> dict[str, str]:
+    if not _entries(given, "references"):
+        raise InvalidArgument("needs at least one entry")
+    for name, reference in given.items():
+        if not (isinstance(name, str) and isinstance(reference, str)):
+            raise InvalidArgument(
+                f'must be a reference, like "step", got {brief(reference)}', str(name)
+            )
+    return dict(given)
+
+
+@frozen_model
+class SavedPipeline:
+    """The file, without its version."""
+
+    inputs: Annotated[dict[str, TensorType], reader(_read_inputs, Any)] = field("By name.")
+    steps: Any = field("As in a pipeline, and also of the op `model`.")
+    outputs: Annotated[dict[str, str], reader(_read_outputs, Any)] = field("References, by name.")
+
+    def __post_init__(self) -> None:
+        with within("steps"):
+            vars(self)["steps"] = list(each_step(self.steps, taken=self.inputs))
+
+
+def read_saved(document: Any) -> SavedPipeline:
+    if not isinstance(document, dict) or MARKER not in document:
+        raise InvalidArgument(f'is not a saved pipeline, as it lacks "{MARKER}": {VERSION}')
+    with within(MARKER):
+        version = read_integer(document[MARKER], minimum=1)
+        if version > VERSION:
+            raise InvalidArgument(
+                f"is version {version}, which is newer than this opserve reads ({VERSION}); "
+                "upgrade opserve"
+            )
+    return read(SavedPipeline, {key: value for key, value in document.items() if key != MARKER})
+
+
+@frozen_model
+class ModelStep:
+    """The fields of a step that runs another model."""
+
+    model: Annotated[str, reader(str, str)] = field(
+        "A file in the same folder, without its suffix."
+    )
+    inputs: Annotated[Mapping[str, Any], reader(lambda given: _entries(given, "tensors"), Any)] = (
+        field("A tensor or a reference for each of its inputs.")
+    )
+
+
+@frozen_model
+class Boundary(Op[dict[str, Any]]):
+    """Names the tensors that enter or leave a model inside another, and checks their types."""
+
+    name = "boundary"
+
+    inputs: UnlikeTensors = field("In the order of `types`.")
+    _: KW_ONLY
+    types: Any = field("By name: a `TensorType`, or None for any.")
+
+    def describe(self) -> Description:
+        named = dict(zip(self.types, self.inputs, strict=True))
+        for name, wanted in self.types.items():
+            if wanted:
+                with within("inputs", name):
+                    wanted.check(named[name])
+        return Description(named, 0)

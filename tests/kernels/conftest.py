@@ -1,0 +1,32 @@
+import functools
+
+import pytest
+
+from opserve_kernels import calls
+from opserve_kernels.codegen import threads
+from opserve_kernels.planner import arena, plan
+from opserve_kernels.planner.cache import Cache
+from tests.guards import guarded, guarded_empty
+
+
+@pytest.fixture
+def no_plans(monkeypatch):
+    """Neither sees the plans of other tests, nor leaves any to them."""
+    monkeypatch.setattr(calls, "IN_PROCESS", cache := Cache())
+    return cache
+
+
+@pytest.fixture(params=["start", "end"])
+def guard(request, monkeypatch, no_plans):
+    """Gives every result, intermediate and scratch its own guard page, and does so for inputs."""
+    monkeypatch.setattr(arena, "fits", lambda operand: False)
+    monkeypatch.setattr(plan, "aligned_empty", functools.partial(guarded_empty, side=request.param))
+    return functools.partial(guarded, side=request.param)
+
+
+@pytest.fixture
+def three_threads():
+    before = threads.size()
+    threads.set_size(3)
+    yield
+    threads.set_size(before)
