@@ -1,4 +1,6 @@
-"""ResNet-18 over loopback, against PyTorch and ONNX Runtime: python -m benchmarks.resnet."""
+"""ResNet-18 against PyTorch and ONNX Runtime: python -m benchmarks.resnet."""
+
+import tempfile
 
 import numpy as np
 import torch
@@ -6,6 +8,7 @@ import torch.nn.functional as F
 from onnx import helper, numpy_helper
 
 import opserve
+import opserve_kernels as kernels
 from benchmarks.conv import onnx_call
 from benchmarks.timing import print_table, race
 from examples import resnet18
@@ -79,17 +82,28 @@ def onnx_resnet(weights, pixels):
     return onnx_call(nodes, constants, np.ascontiguousarray(normalized(pixels)), threads=1)
 
 
+def saved_model(steps):
+    inputs = {"pixels": {"dtype": "uint8", "shape": [None, 224, 224, 3]}}
+    image = {"name": "image", "op": "cast", "input": {"from": "pixels"}, "dtype": "float32"}
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/resnet18.json"
+        kernels.save_pipeline(path, inputs, [image, *steps], {"logits": "logits"})
+        return kernels.load_model(path)
+
+
 def main():
     torch.set_num_threads(1)
     weights = resnet18.load_weights()
     pixels = np.random.default_rng(0).integers(256, size=(1, 224, 224, 3), dtype=np.uint8)
     steps = resnet18.network(weights)
+    model = saved_model(steps)
     first, last = (
         pytorch_resnet(weights, True, m) for m in (torch.contiguous_format, torch.channels_last)
     )
     with Server(threads=1) as server, opserve.Client(server.url) as client:
         calls = {
             "opserve, at the client": lambda: resnet18.classify(client, steps, pixels),
+            "opserve, in process": lambda: model.run(pixels, threads=1)["logits"],
             "PyTorch, channels first": lambda: first(pixels),
             "PyTorch, channels last": lambda: last(pixels),
             "ONNX Runtime": onnx_resnet(weights, pixels),
@@ -101,20 +115,7 @@ def main():
         print_table(
             ["ResNet-18", "ms", "our speed-up"], ((n, 1000 * t, t / ours) for n, t in times.items())
         )
-
-        def chain(length, **fields):
-            start = {"name": "0", "op": "cast", "input": np.ones((1, 2, 2, 16)), "dtype": "float32"}
-            rest = [
-                {"name": str(n + 1), "input": {"from": str(n)}, **fields} for n in range(length)
-            ]
-            return lambda: client.pipeline([start, *rest], [str(length)])
-
-        tiny = {"filter": opserve.Cached(np.eye(16, dtype=np.float32)[None, None]), "paddings": 0}
-        rows = []
-        for op, fields in {"round": {}, "conv": tiny}.items():
-            times = race({n: chain(n, op=op, **fields) for n in (20, 220)})
-            rows.append((op, round((times[220] - times[20]) / 200 * 1e6)))
-        print_table(["step", "µs each, at the client"], rows)
+    print(f"\n{model.profile(pixels, threads=1)}")
 
 
 if __name__ == "__main__":

@@ -56,5 +56,6 @@ class Metrics:
             "opserve_cache_bytes", "Tensors, packed weights and plans.", cache.size
         )
         yield GaugeMetricFamily("opserve_pending_kernels", "Kernels not yet loaded.", pending())
+        yield CounterMetricFamily("opserve_plans", "Plans that were made.", cache.plans_made)
         yield CounterMetricFamily("opserve_cache_hits", "Digests found.", cache.hits)
         yield CounterMetricFamily("opserve_cache_misses", "Digests not found.", cache.misses)

@@ -23,7 +23,7 @@ from opserve_schema import budget
 from opserve_schema.model import check_names, lazy, read
 from opserve_schema.ops import examples
 from opserve_schema.ops.op import ContentOp, Op, documented_as, named_tensors, roles_of
-from opserve_schema.ops.operands import Roles, map_tensors, read_operands, settle
+from opserve_schema.ops.operands import Roles, map_tensors, read_operands
 from opserve_schema.ops.table import Entry
 from opserve_schema.porting.explain import ExplainConv, explain
 from opserve_schema.tensors.dtypes import Array
@@ -56,9 +56,9 @@ class Call:
     @lazy
     def _fields(self) -> dict[str, Any]:
         check_names(self._op, self._given)
-        fields = read_operands(roles := roles_of(self._op), self._given, self._sources)
+        fields = read_operands(roles_of(self._op), self._given, self._sources)
         self._sources.check()
-        return settle(roles, fields, self._op.kinds, self._op.name)
+        return self._op.settled(fields)
 
     @lazy
     def _content_op(self) -> Any:

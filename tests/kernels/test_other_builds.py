@@ -31,7 +31,13 @@ def test_tiles_with_narrower_vectors(name):
         NARROWER[name], "-c", "from opserve_kernels.codegen.jit import *; print(VECTORS.name)"
     )
     assert chosen.strip() == name
-    python(NARROWER[name], "-m", "pytest", "-qx", "tests/kernels/test_tiles.py")
+    python(
+        NARROWER[name],
+        "-m",
+        "pytest",
+        "-qx",
+        *(f"tests/kernels/test_{n}.py" for n in ("tiles", "functions")),
+    )
 
 
 def test_the_scanner_and_reader_survive_fuzzing():

@@ -98,3 +98,16 @@ def test_two_servers_taking_turns_and_a_restart(server, small):
         small.stop()
         small.start()
         check(client, cached)
+
+
+def test_the_least_recently_used_tensor_goes_first():
+    def is_kept(cached):
+        form = {"dtype": "uint8", "shape": [len(cached.array)], "sha256": cached.sha256}
+        fields = {"input": form, "shape": [-1]}
+        return server.http.post("/v1/reshape?tensors=b64", json=fields).status_code == 200
+
+    a, b, c = (opserve.Cached(np.full(400_000, value, np.uint8)) for value in range(3))
+    with Server(cache_bytes=1_000_000) as server, opserve.Client(server.url) as client:
+        for cached in (a, b, a, c):
+            client.round(cached)
+        assert [is_kept(cached) for cached in (a, b, c)] == [True, False, True]

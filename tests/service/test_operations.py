@@ -18,7 +18,6 @@ import pytest
 
 import opserve
 from opserve_app import settings
-from opserve_kernels.codegen.jit import cache_folder
 from opserve_kernels.records.tfrecord.frames import frame
 from tests.servers import Server, free_port, wait_until
 
@@ -155,16 +154,10 @@ def test_one_log_line_and_bounded_labels(server):
     )
 
 
-def test_no_request_compiles_anything(server, client):
-    def compiled():
-        return sorted(cache_folder().rglob("*.nbc"))
-
-    before = compiled()
-    for dtype in ("f2", "f4", "f8"):
-        x = opserve.Cached(np.ones((1, 16, 16, 16), dtype))
-        client.conv(x, np.ones((3, 3, 16, 16), dtype), algorithm="fast")
-        client.pool(x, "max", data_format="NCHW")
-    assert compiled() == before
+def test_every_kernel_is_loaded_without_a_request():
+    with Server() as server:
+        assert "opserve_pending_kernels" in server.http.get("/metrics").text
+        wait_until(lambda: server.metric("opserve_pending_kernels") == 0, 120)
 
 
 def is_healthy(server, **env):

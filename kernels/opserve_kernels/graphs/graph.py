@@ -15,7 +15,7 @@ from opserve_schema.errors import InvalidArgument, TooLarge
 from opserve_schema.graph import Node, Pipeline, with_references
 from opserve_schema.model import lazy, read
 from opserve_schema.ops.op import ContentOp, roles_of
-from opserve_schema.ops.operands import read_operands, settle
+from opserve_schema.ops.operands import read_operands
 from opserve_schema.tensors.dtypes import BYTES, Array, content_size
 from opserve_schema.tensors.tensor import Sources
 
@@ -34,7 +34,7 @@ def read_nodes(nodes: Sequence[Node], sources: Sources) -> list[Node]:
         origin, op, fields = node
         with origin:
             if not references_of(node):
-                fields = settle(roles_of(op), fields, op.kinds, op.name)
+                fields = op.settled(fields)
         settled.append(Node(origin, op, fields))
     return settled
 
@@ -43,9 +43,13 @@ class Graph:
     """Steps that have been read, and the references that are wanted of them."""
 
     def __init__(
-        self, nodes: Sequence[Node], inputs: Collection[str], outputs: Mapping[str, str]
+        self,
+        nodes: Sequence[Node],
+        inputs: Collection[str],
+        outputs: Mapping[str, str],
+        other_names: Collection[str] = (),
     ) -> None:
-        self.nodes, self.uses = nodes, Uses(nodes, inputs, outputs)
+        self.nodes, self.uses = nodes, Uses(nodes, inputs, outputs, other_names)
         self.parts: list[tuple[range, Stretch | None]] = []
         """The steps of each part. Those that depend on content have no stretch."""
         start = 0

@@ -78,7 +78,8 @@ class Model:
 
     def _graph_for(self, names: tuple[str, ...]) -> Graph:
         inputs, nodes, known = self._definition
-        return Graph(nodes, inputs, {f"outputs.{name}": known.get(name, name) for name in names})
+        outputs = {f"outputs.{name}": known.get(name, name) for name in names}
+        return Graph(nodes, inputs, outputs, other_names=known)
 
     def _read(self, given: Any) -> dict[str, Array]:
         wanted = self._definition.inputs

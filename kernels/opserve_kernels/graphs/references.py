@@ -19,9 +19,17 @@ class Uses:
     """Refuses a reference to an unknown step before any work. One to a part must wait for it."""
 
     def __init__(
-        self, nodes: Sequence[Node], inputs: Collection[str], outputs: Mapping[str, str]
+        self,
+        nodes: Sequence[Node],
+        inputs: Collection[str],
+        outputs: Mapping[str, str],
+        other_names: Collection[str],
     ) -> None:
-        """`outputs` maps each field that names an output to its reference."""
+        """`outputs` maps each field that names an output to its reference.
+
+        `other_names` only serve as hints for a misspelt one.
+        """
+        self._other_names = other_names
         self._wanted: dict[str, dict[str, str]] = {name: {} for name in inputs}
         self.reads = list(map(references_of, nodes))
         self.last_use: dict[str, int] = {}
@@ -42,7 +50,7 @@ class Uses:
     def _note(self, reference: str, field: str, context: str) -> None:
         name = reference.partition("/")[0]
         if name not in self._wanted:
-            hint = did_you_mean(name, self._wanted)
+            hint = did_you_mean(name, [*self._wanted, *self._other_names])
             raise InvalidArgument(f"{context}no earlier step is named {brief(name)}{hint}", field)
         self._wanted[name].setdefault(reference, field)
 

@@ -28,7 +28,7 @@ class _Entry:
 class Cache:
     def __init__(self, capacity: float = math.inf, most_entries: float = math.inf) -> None:
         self.capacity, self._most_entries = capacity, most_entries
-        self.size = 0
+        self.size = self.plans_made = 0
         self.constants: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
         """By their keys, for as long as any plan holds them."""
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()

@@ -20,6 +20,7 @@ for _module in pkgutil.walk_packages(ops.__path__, f"{ops.__name__}."):
 
 
 def make_plan(draft: Draft, cache: Cache, most_threads: int) -> Plan:
+    cache.plans_made += 1
     for improve in (sink_transposes, drop_unused, fold, fuse):
         improve(draft)
     return finish(draft, cache, most_threads)

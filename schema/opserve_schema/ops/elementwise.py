@@ -6,9 +6,9 @@ from typing import Annotated, Any, ClassVar
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import DTypeField, Integer, Output, field, frozen_model, one_of
 from opserve_schema.ops.arrays import AXIS, resolve_axis
-from opserve_schema.ops.functions import BINARY, UNARY
-from opserve_schema.ops.op import Description, Op
-from opserve_schema.ops.operands import FLOATS, NUMBERS, ConvertedTensor, Tensor, check_kind
+from opserve_schema.ops.functions import BINARY, FUNCTIONS, UNARY
+from opserve_schema.ops.op import Description, Op, roles_of
+from opserve_schema.ops.operands import FLOATS, NUMBERS, ConvertedTensor, Tensor, settle
 from opserve_schema.tensors.dtypes import BYTES, NAMES, Shape
 
 
@@ -88,30 +88,37 @@ class Affine(Op[Output]):
         return Description.of(self.input.dtype, shape)
 
 
+class _OfFunction(Op[Output]):
+    @classmethod
+    def settled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """The function says which dtypes will do."""
+        name = fields.get("function")
+        if isinstance(name, str) and name in FUNCTIONS:
+            return settle(roles_of(cls), fields, FUNCTIONS[name].kinds, name)
+        return super().settled(fields)
+
+
 @frozen_model
-class Unary(Op[Output]):
+class Unary(_OfFunction):
     """A function of each element."""
 
     name = "unary"
     path = "/v1/unary"
-    kinds = NUMBERS
     example: ClassVar[dict[str, Any]] = {"input": [-1.0, 0.5, 7.0], "function": "relu6"}
 
     input: Tensor = field("Floats. Integers too for relu, relu6, abs and neg.")
     function: Annotated[str, one_of(UNARY)] = field(f"One of {', '.join(UNARY)}.")
 
     def describe(self) -> Description:
-        check_kind(self.input.dtype, UNARY[self.function].kinds, self.function, "input")
         return Description.of(self.input.dtype, self.input.shape)
 
 
 @frozen_model
-class Binary(Op[Output]):
+class Binary(_OfFunction):
     """A function of each pair of elements, with NumPy's broadcasting and no promotion."""
 
     name = "binary"
     path = "/v1/binary"
-    kinds = NUMBERS
     example: ClassVar[dict[str, Any]] = {"input": [[1], [2]], "other": [10, 20], "function": "add"}
 
     input: Tensor = field("Floats. Integers too, which wrap, but for div and pow.")
@@ -119,5 +126,4 @@ class Binary(Op[Output]):
     function: Annotated[str, one_of(BINARY)] = field(f"One of {', '.join(BINARY)}.")
 
     def describe(self) -> Description:
-        check_kind(self.input.dtype, BINARY[self.function].kinds, self.function, "input")
         return Description.of(self.input.dtype, broadcast(self.input.shape, self.other.shape))

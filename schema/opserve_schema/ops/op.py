@@ -49,9 +49,15 @@ class Op(Generic[Result]):
 
     def __post_init__(self) -> None:
         roles = roles_of(type(self))
-        settled = settle(roles, vars(self), self.kinds, self.name)
-        vars(self).update(map_tensors(roles, settled, lambda tensor, *_: Operand.of(tensor)))
+        vars(self).update(
+            map_tensors(roles, self.settled(vars(self)), lambda tensor, *_: Operand.of(tensor))
+        )
         self.description  # noqa: B018
+
+    @classmethod
+    def settled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Fields whose tensors have been read, with a dtype for each bare list."""
+        return settle(roles_of(cls), fields, cls.kinds, cls.name)
 
     def describe(self) -> Description:
         """The shape rule. It also applies every other rule that spans fields."""

@@ -1,0 +1,121 @@
+"""unary, binary, pad and transpose against NumPy and Python's math, and against guard pages."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from opserve_schema.ops.functions import BINARY, UNARY
+from tests.references import DTYPES, assert_same, random_tensor
+
+REFERENCES = {
+    "relu": lambda x: np.maximum(x, 0),
+    "relu6": lambda x: np.clip(x, 0, 6),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
+    "gelu": lambda x: x * np.vectorize(math.erfc)(-x / 2**0.5) / 2,
+    "gelu_tanh": lambda x: x / (1 + np.exp(-((8 / np.pi) ** 0.5) * (x + 0.044715 * x**3))),
+    "hard_sigmoid": lambda x: np.clip(x / 6 + 0.5, 0, 1),
+    "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "erf": np.vectorize(math.erf),
+    "neg": np.negative,
+    "round": np.rint,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.divide,
+    "pow": np.power,
+    "max": np.maximum,
+    "min": np.minimum,
+    "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
+}
+ODD = [0, -0.0, 0.5, 2.5, -3, 3, 6, np.inf, -np.inf, np.nan]
+
+
+def expected(name, *arguments):
+    with np.errstate(all="ignore"):
+        wide = [each.astype("f8") if each.dtype.kind == "f" else each for each in arguments]
+        return (REFERENCES.get(name) or getattr(np, name))(*wide).astype(arguments[0].dtype)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+def test_every_function(rng, guard, dtype):
+    x = np.append(rng.normal(0, 3, 90), ODD).astype(dtype)
+    tolerance = dict.fromkeys(["rtol", "atol"], 8 * np.finfo(dtype).eps)
+    for name in UNARY:
+        found = kernels.unary(guard(x), name)
+        assert found.dtype == dtype
+        np.testing.assert_allclose(found, expected(name, x), **tolerance, err_msg=name)
+    for name in BINARY:
+        found = kernels.binary(guard(x[:, None]), guard(x), name)
+        np.testing.assert_allclose(found, expected(name, x[:, None], x), **tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
+def test_integers_are_exact_and_wrap(api, rng, dtype):
+    x, other = random_tensor(rng, dtype, [5, 1]), random_tensor(rng, dtype, [7])
+    for name in ("relu", "relu6", "abs", "neg"):
+        assert_same(api.unary(x, name), expected(name, x))
+    for name in ("add", "sub", "mul", "max", "min", "prelu"):
+        assert_same(api.binary(x, other, name), expected(name, x, other))
+
+
+def test_broadcasting(rng, guard):
+    for _ in range(150):
+        shape = rng.choice(
+            [1, 2, 3, 17, 0] if rng.random() < 0.1 else [1, 2, 3, 17], rng.integers(5)
+        )
+        x, other = (
+            np.asarray(rng.random(np.where(rng.random(len(shape)) < 0.7, shape, 1)[cut:], "f4"))
+            for cut in rng.permutation([0, rng.integers(3)])
+        )
+        assert_same(kernels.binary(guard(x), guard(other), "sub"), x - other)
+    for shape in [(3, 300_001), (700, 900), (300_001, 3)]:
+        x = rng.random(shape, "f4")
+        assert_same(kernels.binary(guard(x), guard(x[0]), "sub"), x - x[0])
+        assert_same(kernels.binary(guard(x[:, :1]), guard(x), "sub"), x[:, :1] - x)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pad(rng, guard, dtype):
+    for mode, _ in itertools.product(["constant", "reflect", "symmetric", "edge"], range(6)):
+        x = random_tensor(rng, dtype, rng.integers(1, 6, rng.integers(1, 4)))
+        pads = rng.integers(0, np.array(x.shape)[:, None] + (mode != "reflect"), (x.ndim, 2))
+        value = {"value": x.reshape(-1)[:1]} if mode == "constant" else {}
+        fill = {"constant_values": x.flat[0]} if value else {}
+        places = np.arange(x.size).reshape(x.shape)
+        wanted = x.reshape(-1)[np.pad(places, pads, mode, **dict.fromkeys(fill, 0))]
+        assert_same(kernels.pad(guard(x), pads, mode, **value), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "int32", "float64", "bytes"])
+def test_transpose(rng, guard, dtype):
+    shapes = [rng.choice([1, 2, 3, 17, 33], rng.integers(1, 5)) for _ in range(25)]
+    for shape in [*shapes, (300, 270), (3, 70_001)]:
+        if dtype != "bytes" or math.prod(shape) < 10_000:
+            x, perm = random_tensor(rng, dtype, shape), rng.permutation(len(shape))
+            assert_same(kernels.transpose(guard(x), perm), x.transpose(perm))
+            assert_same(kernels.transpose(guard(x)), x.T)
+
+
+@pytest.mark.parametrize(
+    ("op", "fields", "says"),
+    [
+        ("unary", {"input": [1.0], "function": "sigmod"}, "did you mean 'sigmoid'"),
+        ("unary", {"input": np.ones(1, "i4"), "function": "exp"}, "is int32, but exp takes"),
+        ("binary", {"input": [1, 2], "other": [1, 2, 3], "function": "add"}, "broadcast"),
+        ("pad", {"input": [1, 2], "paddings": [[2, 0]], "mode": "reflect"}, "too few"),
+        ("pad", {"input": [1, 2], "paddings": []}, "a pair for each"),
+        ("pad", {"input": [1, 2], "paddings": [[1, 1]], "value": 0.5}, "does not fit int64"),
+    ],
+)
+def test_refusals(api, op, fields, says):
+    with pytest.raises(kernels.InvalidArgument, match=says):
+        getattr(api, op)(**fields)
+
+
+def test_whole_numbers_in_a_bare_list_serve_a_function_of_floats(api):
+    assert_same(api.unary([4, 9], "sqrt"), [2.0, 3.0])
+    assert_same(api.binary([1], [2], "div"), [0.5])
+    assert_same(api.binary([1], [2], "add"), [3])

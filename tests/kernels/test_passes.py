@@ -1,0 +1,160 @@
+"""Each pass of the planner: what it leaves, and that the values stay those of single calls."""
+
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from opserve_kernels import Cached
+from opserve_kernels.planner import arena
+from opserve_kernels.planner.arena import Lifetime
+from opserve_schema.tensors.tensor import Operand
+from tests.plans import planned, step, work_of
+
+RNG = np.random.default_rng(3)
+X = RNG.standard_normal((2, 6, 7, 20), np.float32)
+W = Cached(RNG.standard_normal((3, 3, 20, 20), np.float32))
+CHANNELS = RNG.standard_normal(20, np.float32)
+FIRST = {"data_format": "NCHW", "filter_format": "HWIO", "padding": "SAME"}
+PLANES = X.transpose(0, 3, 1, 2).copy()
+
+
+def conv(name, source, **fields):
+    return step(name, "conv", source, filter=W, **{"padding": "SAME"} | fields)
+
+
+def relu(name, source):
+    return step(name, "unary", source, function="relu")
+
+
+def add(name, source, other):
+    return step(name, "binary", source, other=other, function="add")
+
+
+def work(*steps, outputs=None, atol=0):
+    return work_of(planned(list(steps), outputs or [steps[-1]["name"]], atol))
+
+
+def test_constant_steps_fold_and_unused_ones_go():
+    doubled = step("w", "affine", W, scale=Cached(CHANNELS))
+    layer = step("y", "conv", X, filter="w")
+    assert work(doubled, relu("unused", X), layer) == ["conv:y"]
+    assert work(doubled | {"input": W.array}, layer) == ["elementwise:w", "pack:y", "conv:y"]
+
+
+def test_neither_a_result_nor_a_large_constant_is_folded():
+    assert work(relu("y", W)) == ["elementwise:y"]
+    grown = step("big", "pad", Cached(CHANNELS), paddings=[[0, 10**5]])
+    assert work(grown, relu("y", "big")) == ["pad:big", "elementwise:y"]
+
+
+def test_folded_constants_are_told_apart():
+    for scale in map(Cached, (2, 3)):
+        work(step("w", "affine", W, scale=scale), step("y", "conv", X, filter="w"))
+    for perm in ([0, 1, 3, 2], [1, 0, 2, 3]):
+        work(step("w", "transpose", W, perm=perm), step("y", "conv", X, filter="w"))
+
+
+def test_an_activation_fuses():
+    assert work(conv("c", X), relu("r", "c")) == ["conv:c+r"]
+    assert work(conv("c", X, activation="relu6"), relu("r", "c")) == ["conv:c", "elementwise:r"]
+
+
+@pytest.mark.parametrize("sides", [("c", X), (X, "c")])
+def test_a_residual_fuses(sides):
+    assert work(conv("c", X), add("a", *sides), relu("r", "a")) == ["conv:c+a+r"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "other"), [({"activation": "relu"}, X), ({"residual": X}, X), ({}, X[:1]), ({}, "c")]
+)
+def test_what_is_no_residual(fields, other):
+    assert work(conv("c", X, **fields), add("a", "c", other)) == ["conv:c", "elementwise:a"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "fuses"),
+    [({}, True), ({"value": 0}, True), ({"value": 1}, False), ({"mode": "edge"}, False)],
+)
+def test_padding_with_zeros_fuses(fields, fuses):
+    pad = step("p", "pad", "x", paddings=[[0, 0], [0, 1], [2, 1], [0, 0]], **fields)
+    found = work(step("x", "reshape", X, shape=X.shape), pad, conv("c", "p", strides=2))
+    assert found == (["conv:p+c"] if fuses else ["pad:p", "conv:c"])
+
+
+def test_fused_padding_still_gives_nan_under_an_infinite_weight():
+    pad = step("p", "pad", X, paddings=[[0, 0], [1, 1], [1, 1], [0, 0]])
+    assert work(pad, step("c", "conv", "p", filter=Cached(W.array * np.inf))) == ["conv:p+c"]
+
+
+def test_scale_and_shift_go_into_the_weights_only_under_fast():
+    norm = step("n", "affine", "c", scale=CHANNELS, shift=-CHANNELS)
+    fast = conv("c", X, algorithm="fast", bias=Cached(CHANNELS))
+    assert work(fast, norm, relu("r", "n"), atol=1e-4) == ["conv:c+n+r"]
+    assert work(conv("c", X), norm, relu("r", "n")) == ["conv:c", "elementwise:n+r"]
+    along_width = step("n", "affine", "c", scale=CHANNELS[:7], axis=2)
+    assert work(fast, along_width) == ["conv:c", "elementwise:n"]
+    assert work(fast, norm | {"scale": np.inf}) == ["conv:c", "elementwise:n"]
+
+
+def test_a_chain_is_one_pass():
+    gate = step("s", "unary", X, function="sigmoid")
+    scaled = step("m", "binary", CHANNELS, other="s", function="div")
+    assert work(gate, scaled, step("r", "round", "m")) == ["elementwise:s+m+r"]
+
+
+def test_a_tensor_that_is_asked_for_or_read_twice_is_not_fused_away():
+    steps = conv("c", X), relu("r", "c")
+    assert work(*steps, outputs=["c", "r"]) == ["conv:c", "elementwise:r"]
+    assert work(*steps, add("a", "r", "c")) == ["conv:c", "elementwise:r+a"]
+
+
+def test_channels_first_is_transposed_only_at_the_edges():
+    steps = [
+        conv("a", PLANES, **FIRST),
+        step("n", "affine", "a", scale=CHANNELS, axis=1),
+        step("p", "pad", "n", paddings=[[0, 0], [0, 0], [1, 1], [1, 1]], mode="reflect"),
+        step("m", "pool", "p", mode="max", window=3, strides=1, data_format="NCHW"),
+        step("s", "split", "m", axis=1, sizes=[5, 15]),
+        step("j", "concat", inputs=["s/1", "s/0"], axis=1),
+        conv("b", "j", **FIRST),
+        add("y", "b", "a"),
+    ]
+    found = work(*steps)
+    assert [at for at, each in enumerate(found) if "transpose" in each] == [0, len(found) - 1]
+    assert found[-2] == "conv:b+y"
+
+
+def test_transposes_cancel():
+    there = step("a", "transpose", X, perm=[0, 3, 1, 2])
+    assert work(there, relu("r", "a"), step("b", "transpose", "r", perm=[0, 2, 3, 1])) == [
+        "elementwise:r"
+    ]
+
+
+def test_results_share_no_memory_with_inputs_or_each_other():
+    steps = [
+        step("a", "reshape", X, shape=[-1]),
+        relu("r", "a"),
+        step("b", "reshape", "r", shape=[2, -1]),
+    ]
+    a, r, b = kernels.pipeline(steps, ["a", "r", "b"]).values()
+    assert not np.shares_memory(a, X) and not np.shares_memory(r, b)
+
+
+def test_the_arena_is_reused():
+    steps = [conv("0", X), *(conv(str(n + 1), str(n)) for n in range(9))]
+    assert planned(steps, ["9"]).buffers[0].nbytes < 5 * X.nbytes
+
+
+def test_tensors_that_are_alive_together_never_overlap(rng):
+    for _ in range(100):
+        lifetimes = {
+            Operand(np.dtype("u1"), (int(rng.integers(1, 999)),)): Lifetime(*sorted(steps))
+            for steps in rng.integers(0, 12, (30, 2)).tolist()
+        }
+        offsets, size = arena.place(lifetimes)
+        users = np.zeros((12, size), int)
+        for operand, (first, last) in lifetimes.items():
+            assert offsets[operand] % 64 == 0 and offsets[operand] + operand.nbytes <= size
+            users[first : last + 1, offsets[operand] : offsets[operand] + operand.nbytes] += 1
+        assert users.max() == 1

@@ -1,0 +1,131 @@
+"""What is kept between calls, how a run is stopped, and the threads that help it."""
+
+import threading
+import time
+import tracemalloc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from opserve_kernels.planner.cache import Cache
+from opserve_kernels.planner.plan import Run
+from opserve_schema.budget import Budget, Limits
+from tests.plans import plans_run, step, work_of
+from tests.references import assert_same
+
+X, W = np.ones((1, 9, 32), np.float32), np.ones((3, 32, 32), np.float32)
+
+
+def test_a_plan_serves_other_values_but_not_other_attributes(no_plans):
+    for value in (1, 2):
+        assert kernels.conv(X * value, W * value, strides=2).max() == 96 * value**2
+    assert no_plans.plans_made == 1
+    assert kernels.conv(X, W, strides=1).shape == (1, 7, 32)
+    with pytest.raises(kernels.InvalidArgument, match="strides"):
+        kernels.conv(X, W, strides=True)
+    assert kernels.conv(input=X, filter=W).shape == kernels.conv(filter=W, input=X).shape
+
+
+def test_text_in_an_array_of_objects_is_read_every_time():
+    for strings in ([b"a"], ["a"]):
+        assert kernels.reshape(np.array(strings, object), [1, 1]).tolist() == [[b"a"]]
+
+
+def test_a_plan_keeps_no_input_alive(no_plans):
+    x = X.copy()
+    kernels.pipeline([step("a", "conv", x, filter=W), step("b", "round", "a")], ["b"])
+    kernels.conv(x, W)
+    alive = weakref.ref(x)
+    del x
+    assert alive() is None and no_plans.size > 0
+
+
+@pytest.mark.parametrize("prepared", [False, True])
+def test_weights_are_packed_once_for_all_shapes(no_plans, prepared):
+    cached = kernels.Cached(W)
+    layer = kernels.prepare_conv(W) if prepared else lambda x: kernels.conv(x, cached)
+    layer(X)
+    with plans_run() as plans:
+        layer(X)
+        layer(X[:, 1:])
+    assert list(map(work_of, plans)) == [["conv:"]] * 2
+    assert {*map(id, plans[0].constants)} == {*map(id, plans[1].constants)}
+
+
+def test_the_cache_drops_the_least_recently_used_but_nothing_pinned():
+    cache = Cache(capacity=350_000)
+    for key in "abc":
+        cache.put(key, key, 100_000)
+    cache.get("a", pins=True)
+    cache.get("c")
+    cache.get("b")
+    cache.put("d", "d", 100_000)
+    cache.put("vast", "vast", 300_000)
+    assert [cache.get(key) for key in [*"abcd", "vast"]] == ["a", "b", None, "d", None]
+
+
+def test_a_shared_constant_is_counted_once():
+    cache, constant = Cache(most_entries=2), np.ones(10**6, np.uint8)
+    sizes = []
+    for key, constants in enumerate([[constant], [constant], [], []]):
+        cache.put(key, key, 0, constants)
+        sizes.append(cache.size // 10**6)
+    assert sizes == [1, 1, 1, 0]
+
+
+def test_a_run_allocates_only_its_arena_and_results():
+    x = np.ones((1, 4000, 32), np.float32)
+    cached = kernels.Cached(W)
+    steps = [step(str(n), "conv", str(n - 1) if n else x, filter=cached) for n in range(8)]
+    with plans_run() as plans:
+        kernels.pipeline(steps, ["7"])
+    inputs = [x] + [W] * 8
+    tracemalloc.start()
+    plans[-1].run(inputs)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < plans[-1].memory + 4096
+
+
+def test_the_native_loop_stops_between_steps():
+    class Stoppable(Budget):
+        def spend(self, memory, work):
+            if self.stopped[0]:
+                raise kernels.Timeout("stopped")
+
+    x, w = np.ones((1, 4000, 256), np.float32), kernels.Cached(np.zeros((1, 256, 256), np.float32))
+    steps = [step(str(n), "conv", str(n - 1) if n else x, filter=w) for n in range(80)]
+    with plans_run() as plans:
+        kernels.pipeline(steps, ["79"])
+    assert not plans[-1].hosts, "Python must have no chance to notice"
+    budget = Stoppable(Limits())
+    threading.Timer(0.01, budget.stopped.fill, [1]).start()
+    with budget.active(), pytest.raises(kernels.Timeout, match="in step"):
+        plans[-1].run([x] + [w.array] * 80)
+
+
+def test_helpers_do_part_of_the_work(three_threads):
+    """Only a helper's share of a job can appear in its scratch."""
+    x, layer = np.ones((1, 200, 200, 64), np.float32), kernels.prepare_conv(W[None].repeat(2, 2))
+    with plans_run() as plans:
+        layer(x)
+    plan, deadline = plans[-1], time.monotonic() + 20
+    (scratch,) = (operand for operand in plan.places if operand.dtype.names)
+    while time.monotonic() < deadline:
+        arrays = (*(np.zeros(each.shape, each.dtype) for each in plan.buffers), x, W)
+        plan._advance(arrays, 0, plan.starts[-1], True, None)
+        if Run(plan, arrays).array(scratch)[scratch.size // plan.team :]["rows"].any():
+            return
+    pytest.fail("no helper ever took a task")
+
+
+def test_runs_on_many_threads_leave_each_other_alone(three_threads, rng):
+    layer = kernels.prepare_conv(rng.standard_normal((3, 3, 32, 32), np.float32), algorithm="fast")
+    inputs = [rng.standard_normal((1, size, 60, 32), np.float32) for size in range(50, 58)]
+    expected = [layer(x, threads=1) for x in inputs]
+    with ThreadPoolExecutor(2) as pool:
+        for found, wanted in zip(pool.map(layer, inputs * 30), expected * 30, strict=True):
+            assert_same(found, wanted)
