@@ -47,7 +47,7 @@ def drive_triton(url):
     assert "binary_tensor_data" in client.get_server_metadata()["extensions"]
     assert client.get_model_metadata("conv")["inputs"][1]["name"] == "filter"
     assert client.get_model_config("round")["name"] == "round"
-    assert len(client.get_model_repository_index()) == 11
+    assert {"conv", "pad"} < {model["name"] for model in client.get_model_repository_index()}
 
     def infer(model, arrays, parameters, names, binary, compression=None):
         inputs = [

@@ -193,3 +193,15 @@ def test_nginx_keeps_request_ids_slow_readers_and_replicas_that_said_503(tmp_pat
             psutil.Process(each.process.pid).rlimit(resource.RLIMIT_FSIZE, (10**6, 10**6))
         assert httpx.post(f"{url}/v1/tfrecord/inspect", content=bytes(2 * 10**6)).status_code == 503
         assert answers(f"{url}/healthz")
+
+
+def test_a_cold_start_is_ready_before_its_rare_kernels(tmp_path):
+    """A request that needs one waits for it on the pool, while the server answers others."""
+    with Server(env={"NUMBA_CACHE_DIR": str(tmp_path)}) as server, ThreadPoolExecutor(1) as pool:
+        assert server.metric("opserve_pending_kernels") > 0
+        fields = {"input": [[[1] * 40]], "filter": [[[1] * 40] * 40]}
+        slow, answered = pool.submit(server.http.post, "/v1/conv", json=fields), 0
+        while not slow.done():
+            answered += server.http.get("/healthz").is_success
+        assert answered > 3 and slow.result().json()["output"]["data"] == [[[40] * 40]]
+        wait_until(lambda: server.metric("opserve_pending_kernels") == 0, 120)

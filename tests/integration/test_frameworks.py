@@ -236,7 +236,8 @@ def test_everything_that_tensorflows_specs_accept():
         "no": tf.io.FixedLenFeature(tf.constant([2]), tf.int64, [[False, True]]),
         "none": tf.io.FixedLenFeature([], "float", tf.constant(3.0)),
         "steps": tf.io.FixedLenSequenceFeature([], tf.int64, 1),
-        "sparse": tf.io.SparseFeature("n", "f", tf.float32, -1),
+        "sparse": tf.io.SparseFeature("n", "f", tf.float32, -1, already_sorted=None),
+        "more": tf.io.FixedLenSequenceFeature([tf.compat.v1.Dimension(1)], tf.int64, 2),
     }
     for given in (tf.constant(records), list(tf.data.Dataset.from_tensor_slices(records))):
         for key, spec in specs.items():

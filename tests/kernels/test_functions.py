@@ -71,10 +71,11 @@ def test_broadcasting(rng, guard):
             for cut in rng.permutation([0, rng.integers(3)])
         )
         assert_same(kernels.binary(guard(x), guard(other), "sub"), x - other)
-    for shape in [(3, 300_001), (700, 900), (300_001, 3)]:
+    for shape in [(3, 300_001), (700, 900), (300_001, 3), (40, 50, 3)]:
         x = rng.random(shape, "f4")
-        assert_same(kernels.binary(guard(x), guard(x[0]), "sub"), x - x[0])
-        assert_same(kernels.binary(guard(x[:, :1]), guard(x), "sub"), x[:, :1] - x)
+        row, column = x.reshape(-1, shape[-1])[0], x[..., :1]
+        assert_same(kernels.binary(guard(x), guard(row), "sub"), x - row)
+        assert_same(kernels.binary(guard(column), guard(x), "sub"), column - x)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -57,11 +57,13 @@ def test_ops_layers_tensors_specs_and_errors_pickle(rng):
     assert str(copied(kernels.InvalidArgument("why", "where"))) == "where: why"
 
 
-@pytest.mark.parametrize("pattern", ["*.nbc", "*.nbi"])
-def test_a_damaged_kernel_cache_is_compiled_again(tmp_path, pattern):
+@pytest.mark.parametrize(("pattern", "is_stamped"), [("*.nbc", 1), ("*.nbi", 1), ("*.nbc", 0)])
+def test_a_damaged_kernel_cache_is_compiled_again(tmp_path, pattern, is_stamped):
     env = {"NUMBA_CACHE_DIR": str(tmp_path)}
     expected = python(env, "-c", CHECKSUM)
     (file,) = tmp_path.rglob(pattern)
+    if not is_stamped:
+        next(tmp_path.rglob("*.sha256")).unlink()
     file.write_bytes(file.read_bytes()[:300])
     assert python(env, "-c", CHECKSUM) == expected
     assert file.stat().st_size > 300

@@ -1,5 +1,6 @@
 """From a request to its reply: read, decode, work under a budget, and send."""
 
+import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
@@ -36,6 +37,7 @@ class Streamed(Response):
         for piece in self._pieces:
             if last is not None:
                 await send({"type": "http.response.body", "body": last, "more_body": True})
+                await asyncio.sleep(0)  # a fast reader never makes `send` wait
             last = piece
         await send({"type": "http.response.body", "body": last or b""})
 

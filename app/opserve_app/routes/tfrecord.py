@@ -48,7 +48,7 @@ class ConvertQuery(InspectQuery):
 async def inspect(request: Request) -> Response:
     """A file's keys, their statistics, and a spec that parses every record.
 
-    The body is the file itself: plain, gzip or zlib.
+    The body is the file itself: plain or compressed.
     """
     job, query = job_of(request), read(InspectQuery, dict(request.query_params))
     upload = await spool(request, job)

@@ -248,7 +248,7 @@ def _caching(name: str) -> Iterator[bool]:
     folder, stamp = root / name, root / f"{name}.sha256"
     with FileLock(root / f"{name}.lock"):  # waits for a process that is compiling it already
         with contextlib.suppress(OSError):
-            if stamp.read_bytes() != _checksum(folder):
+            if not stamp.exists() or stamp.read_bytes() != _checksum(folder):
                 shutil.rmtree(folder)
         users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
         try:

@@ -4,6 +4,7 @@ A block of the output stays in the L1 cache while each link of the chain takes i
 Nothing is compiled for a particular chain.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from opserve_kernels.codegen.routine import Words, Worker, routine
 from opserve_kernels.codegen.threads import claim
 from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
 from opserve_kernels.ops.casting import converted, widened
-from opserve_kernels.ops.moving import reshaped
+from opserve_kernels.ops.moving import broadcast_to, reshaped
 from opserve_kernels.ops.sweep import (
     Block,
     Extent,
@@ -41,6 +42,7 @@ from opserve_schema.tensors.tensor import Operand
 SO_FAR = -1
 """In a link, the result of the link before it."""
 _BLOCK_BYTES = 1 << 13  # three such blocks fit the L1 cache
+_FEW_CHANNELS = 16
 _CODES = {name: code for code, name in enumerate(FUNCTIONS)}
 
 
@@ -61,6 +63,16 @@ class Chain(Action):
 
     def permuted(self, order: Shape) -> "Chain":
         return self
+
+    def expand(self, draft: Draft, step: Step) -> None:
+        """Repeats a value for each of a few channels along a row, so that vectors are full."""
+        shape, inputs = step.outputs[0].shape, []
+        for x in step.inputs:
+            row = (*x.shape[:-2], *shape[-2:])
+            is_narrow = x.ndim > 1 and 1 < x.shape[-1] < _FEW_CHANNELS
+            pays = is_narrow and math.prod(row) * _FEW_CHANNELS <= math.prod(shape)
+            inputs.append(broadcast_to(draft, x, row) if pays else x)
+        draft.add(self, inputs, step.outputs)
 
     def prepare(self, program: Program, step: Step) -> None:
         (y,) = step.outputs
@@ -157,14 +169,14 @@ def _apply_link(
 
     Along a row, a block is dense, or it has no step and repeats one value.
     """
-    names, math = list(FUNCTIONS), _vector_math(v)
+    names, functions = list(FUNCTIONS), _vector_math(v)
     with v.loop(extent.rows) as row, v.loop(extent.columns, v.lanes) as column:
         mask = v.first(extent.columns - column)
         result = Variable(x := _read(v, first, row, column, mask))
         other = _read(v, second, row, column, mask)
         for index in v.cases(code, range(len(names))):
             arguments = (x, other) if names[index] in BINARY else (x,)
-            result.value = FUNCTIONS[names[index]].formula(math, *arguments)
+            result.value = FUNCTIONS[names[index]].formula(functions, *arguments)
         v.store(_pointer(v, y, row, column), result.value, mask)
 
 

@@ -63,6 +63,20 @@ def _transpose(draft: Draft, op: Transpose) -> Operand:
     return transposed(draft, op.input, op.order)
 
 
+@dataclass(frozen=True)
+class Broadcast(Action):
+    name = "broadcast"
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (x,), (y,) = step.inputs, step.outputs
+        copy(program, y.shape, View.of(y), View.of(x))
+
+
+def broadcast_to(draft: Draft, x: Operand, shape: Shape) -> Operand:
+    """`x` has the same rank."""
+    return x if x.shape == shape else draft.apply(Broadcast(), [x], shape)
+
+
 # For each mode: how far inside the border its first entry comes from, and which way the rest do.
 _MIRRORS = {"reflect": (1, -1), "symmetric": (0, -1), "edge": (0, 0)}
 

@@ -149,6 +149,8 @@ class FixedLenFeature(Feature):
 
     def __post_init__(self) -> None:
         if self.decode in ("raw", "base64"):
+            if self.byte_order == "little" and is_big_endian(self.dtype):
+                raise InvalidArgument("is little, but the dtype is big-endian", "byte_order")
             self.byte_order = self.byte_order or ("big" if is_big_endian(self.dtype) else None)
         elif self.byte_order:
             raise InvalidArgument("needs decode raw or base64", "byte_order")
@@ -273,6 +275,7 @@ def most_values(spec: Feature) -> int | None:
 
 
 _SPECS = FixedLenFeature, FixedLenSequenceFeature, VarLenFeature, RaggedFeature, SparseFeature
+_FLAGS = ("allow_missing", "already_sorted", "validate")
 _BY_TYPE = {spec.type_name: spec for spec in _SPECS}
 _BY_CLASS = {spec.__name__: spec for spec in _SPECS}
 
@@ -282,7 +285,8 @@ def read_spec(given: Any, sources: Sources, in_list: bool) -> Feature:
     if isinstance(given, Feature):
         spec = given
     elif theirs := [base.__name__ for base in type(given).__mro__ if base.__name__ in _BY_CLASS]:
-        spec = _BY_CLASS[theirs[0]](*given)
+        flags = {name: bool(getattr(given, name)) for name in _FLAGS if hasattr(given, name)}
+        spec = _BY_CLASS[theirs[0]](*given._replace(**flags))  # it takes any truth value
     elif isinstance(given, Mapping):
         spec = _read_json_spec(dict(given), sources, in_list)
     else:

@@ -77,6 +77,7 @@ class Operand:
 
 
 TensorLike: TypeAlias = npt.ArrayLike | Cached | dict[str, Any]
+_READ, _BARE = (Cached, Operand), (list, tuple, Values)
 
 
 class Sources:
@@ -132,11 +133,11 @@ def read_tensor(given: Any, sources: Sources) -> Array | Cached | Operand | Valu
     """An array, or `Values` for a bare list, whose dtype depends on the op's other tensors."""
     if type(given) is np.ndarray and given.dtype in _NUMBERS:
         return given
-    if isinstance(given, Cached | Operand):
+    if isinstance(given, _READ):
         return given
     if isinstance(given, dict) and given.keys() != {"b64"}:
         return _read_object(given, sources)
-    if type(given) in PLAIN_TYPES or isinstance(given, list | tuple | Values):
+    if type(given) in PLAIN_TYPES or isinstance(given, _BARE):
         sources.count_tensor()
         values = Values.of(given, sources.infinities_are_overflow)
         if values.types <= PLAIN_TYPES:
@@ -180,6 +181,8 @@ def as_plain(given: Any) -> Any:
         return as_array(given).tolist()
     if hasattr(given, "as_list"):  # TensorFlow's TensorShape
         return given.as_list()
+    if type(given).__name__ == "Dimension":  # and one size of it
+        return given.value
     return list(given) if isinstance(given, range) else given
 
 

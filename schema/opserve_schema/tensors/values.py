@@ -62,10 +62,12 @@ class Values:
 
     def to_array(self, dtype: DType) -> Array:
         budget.spend_on([len(self.flat)], dtype.itemsize)
-        array = np.empty(len(self.flat), dtype)
         convert = {"f": self._floats, "b": self._bools, "O": self._strings}.get(
             dtype.kind, self._integers
         )
+        if 0 < len(self.flat) <= SLICE:
+            return np.asarray(convert(self.flat, dtype), dtype).reshape(self.shape)
+        array = np.empty(len(self.flat), dtype)
         for start in range(0, len(self.flat), SLICE):
             budget.spend()
             array[start : start + SLICE] = convert(self.flat[start : start + SLICE], dtype)
@@ -142,8 +144,8 @@ def read_bytes(value: object) -> bytes:
 
 
 def _types_of(values: list[Any]) -> set[type]:
-    types: set[type] = set()
-    for start in range(0, len(values), SLICE):
+    types = set(map(type, values[:SLICE]))
+    for start in range(SLICE, len(values), SLICE):
         types.update(map(type, values[start : start + SLICE]))
     return types
 
