@@ -1,11 +1,14 @@
-"""Arrays that start on a cache line."""
+"""Arrays that start on a cache line, and the most that may be asked for."""
 
 import ctypes
 import math
 
 import numpy as np
 
+from opserve_schema.errors import TooLarge
 from opserve_schema.tensors.dtypes import ALIGNMENT, Array, DType, Shape
+
+_LARGEST_BYTES = 500 * 10**9
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
@@ -20,3 +23,9 @@ def aligned_empty(shape: Shape, dtype: DType) -> Array:
 def address_of(writable: Array) -> int:
     """`ctypes.data`, in a quarter of the time."""
     return ctypes.addressof(ctypes.c_char.from_buffer(writable.data))
+
+
+def check_fits(size: int) -> None:
+    """Outside a server there are no limits, but a vast shape still deserves a clear error."""
+    if size > _LARGEST_BYTES:
+        raise TooLarge(f"would take {size // 10**9:,} GB of memory")

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from opserve_kernels.codegen import threads
+from opserve_kernels.ops.images import decode_image
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.planner.draft import Draft
 from opserve_kernels.planner.passes import keep, make_plan
@@ -22,6 +23,7 @@ from opserve_kernels.records.examples.parse import has_feature, parse_examples
 from opserve_schema import budget
 from opserve_schema.model import check_names, lazy, read
 from opserve_schema.ops import examples
+from opserve_schema.ops.images import DecodeImage
 from opserve_schema.ops.op import ContentOp, Op, documented_as, named_tensors, roles_of
 from opserve_schema.ops.operands import Roles, map_tensors, read_operands
 from opserve_schema.ops.table import Entry
@@ -37,6 +39,7 @@ IN_PROCESS = Cache(capacity=budget.GIB, most_entries=1024)
 _LONGEST_KEY = 256  # bytes of attributes, beyond which their digest stands for them
 _CONTENT_KERNELS: dict[type, Callable[[Any], Any]] = {
     ExplainConv: explain,
+    DecodeImage: decode_image,
     examples.ParseExamples: parse_examples,
     examples.DecodeExamples: decode_examples,
     examples.EncodeExamples: encode_examples,

@@ -29,10 +29,16 @@ class Origin(NamedTuple):
 
     name: str
     path: str
+    label: str = ""
+    """What a model file calls it, where that cannot serve in references."""
+
+    @property
+    def shown(self) -> str:
+        return self.label or self.name
 
     def blame(self, error: OpserveError) -> None:
         error.field = join_path(self.path, error.field)
-        error.reason = f"in step {brief(self.name)}, {error.reason}"
+        error.reason = f"in step {brief(self.shown)}, {error.reason}"
 
     def __enter__(self) -> None:
         pass

@@ -130,6 +130,7 @@ class Boundary(Op[dict[str, Any]]):
     """Names the tensors that enter or leave a model inside another, and checks their types."""
 
     name = "boundary"
+    is_step = False
 
     inputs: UnlikeTensors = field("In the order of `types`.")
     _: KW_ONLY

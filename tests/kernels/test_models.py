@@ -154,7 +154,7 @@ DIGEST = {"dtype": "uint8", "shape": [1], "sha256": "0" * 64}
                 step("b", "round", "a", digits=2),
                 step("c", "gru", "b"),
             ),
-            r"(?s)3 ops.*step 'a', 'lstm'.*digits: in step 'b'.*step 'c', 'gru'",
+            r"(?s)3 things.*step 'a', 'lstm'.*digits: in step 'b'.*step 'c', 'gru'",
         ),
         (only(step("a", "unary", "signal", function="exp")), "in step 'a', is uint8"),
         (only(step("a", "round", DIGEST)), "only a digest"),

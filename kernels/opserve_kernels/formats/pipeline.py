@@ -1,16 +1,26 @@
 """Reads and writes saved pipelines. A model that a step runs is read in, step by step."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from opserve_host.outputs import finished_file
-from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.definition import Definition, input_reference
 from opserve_kernels.graphs.graph import read_nodes
 from opserve_schema import saved
-from opserve_schema.errors import DataLoss, InvalidArgument, Malformed, brief, not_one_of, within
+from opserve_schema.errors import (
+    DataLoss,
+    InvalidArgument,
+    Malformed,
+    brief,
+    join_path,
+    not_one_of,
+    within,
+)
 from opserve_schema.graph import Node, Origin
 from opserve_schema.model import check_names, read
 from opserve_schema.ops.op import roles_of
@@ -37,24 +47,24 @@ def read_pipeline(path: Path, read_neighbour: Callable[[str], Definition]) -> De
     except Malformed as error:
         raise DataLoss(error.reason.replace("the body", "the file")) from None
     pipeline = saved.read_saved(decoded.document)
-    _refuse_unsupported(pipeline)
+    definition = _outline(pipeline)
     sources = _FileSources(None, decoded.infinities_are_overflow)
     nodes: list[Node] = []
-    for origin, op, fields in pipeline.steps:
+    for origin, op, fields in () if definition.unsupported else pipeline.steps:
         if op == _MODEL:
             with origin:
                 step = read(ModelStep, fields)
                 with within(_MODEL):
-                    inner = read_neighbour(step.model)
+                    (inner := read_neighbour(step.model)).refuse_unsupported()
                 entry = _entry(origin, step, inner)
             nodes += [*read_nodes([entry], sources), *_inlined(origin, inner)]
         else:
             nodes += read_nodes([Node(origin, STEP_OPS[op], fields)], sources)
-    return Definition(pipeline.inputs, list(map(_with_constants, nodes)), pipeline.outputs)
+    return replace(definition, nodes=list(map(_with_constants, nodes)))
 
 
-def _refuse_unsupported(pipeline: SavedPipeline) -> None:
-    """Names every unknown op and field at once."""
+def _outline(pipeline: SavedPipeline) -> Definition:
+    """All but the nodes, with every unknown op and field."""
     problems = []
     for origin, op, fields in pipeline.steps:
         if not isinstance(op, str) or op not in _FIELDS_BY_OP:
@@ -67,11 +77,8 @@ def _refuse_unsupported(pipeline: SavedPipeline) -> None:
                 problems.append((origin, error))
     for origin, problem in problems:
         origin.blame(problem)
-    if len(problems) > 1:
-        lines = "".join(f"\n  {problem}" for _, problem in problems)
-        raise InvalidArgument(f"{len(problems)} ops or fields are not supported:{lines}")
-    for _, problem in problems:
-        raise problem
+    ops = Counter(str(op) for _, op, _ in pipeline.steps)
+    return Definition(pipeline.inputs, [], pipeline.outputs, ops, [error for _, error in problems])
 
 
 def _with_constants(node: Node) -> Node:
@@ -100,13 +107,16 @@ def _entry(origin: Origin, step: ModelStep, inner: Definition) -> Node:
 def _inlined(origin: Origin, inner: Definition) -> Iterator[Node]:
     """Each inner step as `NAME:STEP`, and then the step `NAME`, which gives the outputs."""
 
+    inputs = {input_reference(name): f"/{name}" for name in inner.inputs}
+
     def inside(tensor: Any, *_: object) -> Any:
         if type(tensor) is not Reference:
             return tensor
-        return Reference(f"{origin.name}:{'/' if tensor in inner.inputs else ''}{tensor}")
+        return Reference(f"{origin.name}:{inputs.get(tensor, tensor)}")
 
-    for (name, path), op, fields in inner.nodes:
-        within_model = Origin(f"{origin.name}:{name}", f"{origin.path}.{path}")
+    for step, op, fields in inner.nodes:
+        path = join_path(origin.path, step.path)
+        within_model = Origin(f"{origin.name}:{step.name}", path, f"{origin.name}:{step.shown}")
         yield Node(within_model, op, map_tensors(roles_of(op), fields, inside))
     outputs = [inside(Reference(reference)) for reference in inner.outputs.values()]
     yield Node(origin, Boundary, {"inputs": outputs, "types": dict.fromkeys(inner.outputs)})
@@ -127,7 +137,7 @@ def save_pipeline(
         outputs: For each name, a reference.
     """
     pipeline = read(SavedPipeline, {"inputs": inputs, "steps": steps, "outputs": outputs})
-    _refuse_unsupported(pipeline)
+    _outline(pipeline).refuse_unsupported()
     written = []
     for origin, op, fields in pipeline.steps:
         with origin:

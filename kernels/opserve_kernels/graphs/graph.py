@@ -85,6 +85,8 @@ class GraphRun:
             try:
                 plan = stretch.plan(self.values, self._cache, self._most_threads)
             except (InvalidArgument, TooLarge):
+                if not all(self._graph.nodes[index].op.is_step for index in span):
+                    raise
                 # Alone, steps may need less memory, and can convert a tensor that they are given.
                 # If they fail too, their error names the very step.
                 return False

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args
 
 from opserve_kernels.codegen.threads import at_most
-from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.definition import WEIGHTS, Definition, input_reference
 from opserve_kernels.formats.files import naming, read_model
 from opserve_kernels.graphs.graph import Graph
 from opserve_kernels.graphs.output_types import output_types
@@ -37,6 +37,12 @@ class Model:
         self.inputs = dict(definition.inputs)
         self.outputs = output_types(self._graph(tuple(definition.outputs)), definition)
 
+    @property
+    def tensors(self) -> list[str]:
+        """In order, the names that an imported file gives to what it computes."""
+        named = self._definition.tensors.items()
+        return [name for name, reference in named if not reference.startswith(WEIGHTS)]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._definition,)
 
@@ -54,14 +60,14 @@ class Model:
 
         Args:
             inputs: A tensor for each input's name. A lone tensor serves for a lone input.
-            outputs: Names of outputs, or references to any step. All outputs by default.
+            outputs: Names of outputs, or of any tensor in the file. All outputs by default.
             threads: The most to use. All CPUs by default.
         """
-        names, known = self._names(outputs), self._definition.outputs
+        names = self._names(outputs)
         values = self._graph(names).run(
             self._read(inputs), Sources(), self._plans, at_most(threads)
         )
-        return {name: values[known.get(name, name)] for name in names}
+        return {name: values[self._definition.reference(name)] for name in names}
 
     def profile(
         self, inputs: Inputs, outputs: Sequence[str] | None = None, *, threads: int | None = None
@@ -77,9 +83,10 @@ class Model:
             return tuple(read_references(outputs))
 
     def _graph_for(self, names: tuple[str, ...]) -> Graph:
-        inputs, nodes, known = self._definition
-        outputs = {f"outputs.{name}": known.get(name, name) for name in names}
-        return Graph(nodes, inputs, outputs, other_names=known)
+        definition = self._definition
+        outputs = {f"outputs.{name}": definition.reference(name) for name in names}
+        inputs = list(map(input_reference, definition.inputs))
+        return Graph(definition.nodes, inputs, outputs, [*definition.outputs, *definition.tensors])
 
     def _read(self, given: Any) -> dict[str, Array]:
         wanted = self._definition.inputs
@@ -95,15 +102,15 @@ class Model:
             with within("inputs", name):
                 if name not in given:
                     raise InvalidArgument("is required")
-                arrays[name] = kind.read(given[name])
+                arrays[input_reference(name)] = kind.read(given[name])
         return arrays
 
 
 def load_model(path: PathLike, algorithm: Algorithm = "fast") -> Model:
-    """Reads a saved pipeline, and checks all that does not depend on the sizes of its inputs.
+    """Reads a model, and checks all that does not depend on the sizes of its inputs.
 
     Args:
-        path: A `.json` file.
+        path: An `.onnx` file, or a saved pipeline in a `.json` one.
         algorithm: `fast` may trade the last digits for speed, but not in a step that says `direct`.
     """
     if algorithm not in get_args(Algorithm):
@@ -113,4 +120,5 @@ def load_model(path: PathLike, algorithm: Algorithm = "fast") -> Model:
         if "algorithm" in field_names(op) and fields.get("algorithm", "fast") == "fast":
             fields["algorithm"] = algorithm
     with naming(file):
+        definition.refuse_unsupported()
         return Model(definition)

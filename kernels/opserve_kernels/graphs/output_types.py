@@ -1,14 +1,20 @@
 """A model's output types, found by applying the shape rules to a few sizes. No data is made."""
 
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from opserve_kernels.calls import Call
-from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.definition import Definition, input_reference
 from opserve_kernels.graphs.graph import Graph
 from opserve_kernels.planner.cache import Cache
+from opserve_kernels.planner.draft import NeedsValue
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.graph import Node
+from opserve_schema.ops.op import roles_of
 from opserve_schema.saved import TensorType
+from opserve_schema.tensors.dtypes import BYTES
 from opserve_schema.tensors.tensor import Operand, Sources
 
 # In a trial, every free size has the same value. These two divide by any usual stride and window.
@@ -19,20 +25,30 @@ _SMALL = (*range(1, 17), *(32 << doublings for doublings in range(8)))
 
 def output_types(graph: Graph, definition: Definition) -> dict[str, TensorType | None]:
     """None where no size that was tried will do. An error that no size changes is raised."""
+    with suppress(InvalidArgument, NeedsValue):
+        _trial(graph, definition, 1)  # which refuses a tensor too large for any machine
+    trials = _trials(graph, definition)
+    types: dict[str, TensorType | None] = {}
+    for name, reference in definition.outputs.items():
+        found = _merged([trial[reference] for trial in trials]) if trials else None
+        types[name] = found if len(trials) > 1 else definition.declared.get(name, found)
+    return types
+
+
+def _trials(graph: Graph, definition: Definition) -> list[dict[str, Operand]]:
     trials, errors = [], {}
     for size in (*_LARGE, *_SMALL):
         try:
             trials.append(_trial(graph, definition, size))
         except InvalidArgument as error:
             errors[str(error)] = error
+        except NeedsValue:
+            return []
         if len(trials) == len(_LARGE) or (trials and errors):
             break
     if not trials and len(errors) == 1:
         raise errors.popitem()[1]
-    return {
-        name: _merged([trial[reference] for trial in trials]) if trials else None
-        for name, reference in definition.outputs.items()
-    }
+    return trials
 
 
 def _merged(found: list[Operand]) -> TensorType:
@@ -44,22 +60,27 @@ def _merged(found: list[Operand]) -> TensorType:
 
 def _trial(graph: Graph, definition: Definition, size: int) -> dict[str, Operand]:
     values = {
-        name: Operand(given.dtype, tuple(size if each is None else each for each in given.shape))
+        input_reference(name): Operand(
+            given.dtype, tuple(size if each is None else each for each in given.shape)
+        )
         for name, given in definition.inputs.items()
     }
     for span, stretch in graph.parts:
         if stretch:
-            values |= zip(stretch.writes, stretch.draft(values).results, strict=True)
+            values |= zip(
+                stretch.writes, stretch.draft(values, is_real=size == 1).results, strict=True
+            )
             continue
         for node in graph.nodes[span.start : span.stop]:
-            for name, array in graph.uses.pick(node.origin.name, _parse_nothing(node)).items():
+            for name, array in graph.uses.pick(node.origin.name, _run_on_nothing(node)).items():
                 # Whatever is empty without records depends on them. So does a count of splits.
-                is_splits = name.split("/")[-2] == "row_splits"
+                is_splits = name.rpartition("/")[0].endswith("/row_splits")
                 shape = (size if is_splits or not each else each for each in array.shape)
                 values[name] = Operand(array.dtype, tuple(shape))
     return values
 
 
-def _parse_nothing(node: Node) -> Any:
+def _run_on_nothing(node: Node) -> Any:
+    nothing = dict.fromkeys(roles_of(node.op), np.empty(0, BYTES))
     with node.origin:
-        return Call(node.op, node.fields | {"records": []}, Sources(), Cache(), 1).run()
+        return Call(node.op, node.fields | nothing, Sources(), Cache(), 1).run()

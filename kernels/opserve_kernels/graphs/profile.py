@@ -74,7 +74,7 @@ def measure(graph: Graph, inputs: Values, cache: Cache, threads: int) -> Profile
             run.do(span, stretch)
             continue
         for index in span:
-            (name, _), op, _ = graph.nodes[index]
+            (name, *_), op, _ = graph.nodes[index]
             read = [run.values[reference].shape for reference in graph.uses.reads[index]]
             start = time.perf_counter()
             run.do(range(index, index + 1), None)
@@ -92,7 +92,7 @@ def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[St
         action, outputs = step.action, list(filter(None, step.outputs))
         share = action.flops and action.flops / seconds / threads / peak_flops(outputs[0].dtype)
         yield StepProfile(
-            names=tuple(origin.name for origin in step.origins),
+            names=tuple(origin.shown for origin in step.origins),
             kernel=f"{action.name} {action.method}".rstrip(),
             input_shapes=[o.shape for o in step.inputs if o and o not in plan.fixed],
             output_shapes=[operand.shape for operand in outputs],

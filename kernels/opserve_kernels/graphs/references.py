@@ -37,7 +37,7 @@ class Uses:
         for index, (origin, _, _) in enumerate(nodes):
             for reference, path in self.reads[index].items():
                 self._note(
-                    reference, join_path(origin.path, path), f"in step {brief(origin.name)}, "
+                    reference, join_path(origin.path, path), f"in step {brief(origin.shown)}, "
                 )
                 self.last_use[reference] = index
             self._wanted[origin.name] = {}
@@ -50,8 +50,10 @@ class Uses:
     def _note(self, reference: str, field: str, context: str) -> None:
         name = reference.partition("/")[0]
         if name not in self._wanted:
-            hint = did_you_mean(name, [*self._wanted, *self._other_names])
-            raise InvalidArgument(f"{context}no earlier step is named {brief(name)}{hint}", field)
+            hint = did_you_mean(reference, self._other_names) or did_you_mean(name, self._wanted)
+            raise InvalidArgument(
+                f"{context}no earlier step is named {brief(name or reference)}{hint}", field
+            )
         self._wanted[name].setdefault(reference, field)
 
     def wanted(self, name: str) -> Collection[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import pickle
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from opserve_kernels.calls import contiguous
 from opserve_kernels.graphs.references import Uses
 from opserve_kernels.planner.cache import Cache
-from opserve_kernels.planner.draft import Draft
+from opserve_kernels.planner.draft import Draft, NeedsValue
 from opserve_kernels.planner.passes import keep, make_plan
 from opserve_kernels.planner.plan import Plan
 from opserve_schema import budget
@@ -22,7 +22,7 @@ from opserve_schema.ops.operands import Reference, Role, map_tensors
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Cached
 
-_GIVEN = "."  # starts the name of a tensor that stood in a step, as no step's name can
+_GIVEN = "="  # starts the name of a tensor that stood in a step, as no step's name can
 
 
 class Stretch:
@@ -38,6 +38,8 @@ class Stretch:
         self.writes = [name for name in made if uses.last_use[name] >= span.stop]
         self._arrays = contiguous(self._given.values())
         self._key = self._fingerprint()
+        self._deciding: frozenset[str] = frozenset()
+        """The inputs whose values decide a shape, and so belong to a plan's key."""
 
     def _lifted(self, node: Node, has_references: bool) -> Node:
         def lift(tensor: Any, role: Role, path: str) -> Any:
@@ -61,13 +63,16 @@ class Stretch:
             return None
         return hashlib.sha256(text.getbuffer()).digest()
 
-    def key(self, values: Mapping[str, Array], most_threads: int) -> Hashable:
-        inputs = [(values[name].dtype, values[name].shape) for name in self.reads]
+    def key(
+        self, values: Mapping[str, Array], most_threads: int, deciding: Collection[str] = ()
+    ) -> Hashable:
+        inputs: list[Any] = [(values[name].dtype, values[name].shape) for name in self.reads]
+        inputs += [(name, Cached(values[name]).sha256) for name in sorted(deciding)]
         return self._key and (self._key, most_threads, *inputs)
 
-    def draft(self, values: Mapping[str, Any]) -> Draft:
+    def draft(self, values: Mapping[str, Any], is_real: bool = True) -> Draft:
         """Checks each step against the shapes that reach it, and lowers it."""
-        draft, given = Draft(), {name: values[name] for name in self.reads} | self._given
+        draft, given = Draft(is_real), {name: values[name] for name in self.reads} | self._given
         operands = {name: draft.input(tensor) for name, tensor in given.items()}
         for node in self._nodes:
             draft.origins = (node.origin,)
@@ -79,9 +84,15 @@ class Stretch:
 
     def plan(self, values: Mapping[str, Array], cache: Cache, most_threads: int) -> Plan:
         """Raises `TooLarge` if the plan cannot run within the budget."""
-        plan: Plan | None = cache.get(key := self.key(values, most_threads))
+        deciding = self._deciding
+        plan: Plan | None = cache.get(key := self.key(values, most_threads, deciding))
         if not plan:
-            keep(cache, key, plan := make_plan(self.draft(values), cache, most_threads))
+            try:
+                draft = self.draft({**values, **{name: Cached(values[name]) for name in deciding}})
+            except NeedsValue as need:
+                self._deciding |= {self.reads[need.index]}
+                return self.plan(values, cache, most_threads)
+            keep(cache, key, plan := make_plan(draft, cache, most_threads))
         if budget.current():
             with budget.trial():
                 budget.spend(plan.memory, plan.work)

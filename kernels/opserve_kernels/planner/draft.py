@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from opserve_host.memory import check_fits
 from opserve_schema import budget
 from opserve_schema.graph import Origin
 from opserve_schema.ops.op import Op, named_tensors, roles_of
@@ -71,8 +72,17 @@ class Step(NamedTuple):
     """The steps of the pipeline that it stands for."""
 
 
+class NeedsValue(Exception):
+    """The values of the draft's input at `index` decide a shape."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
 class Draft:
-    def __init__(self) -> None:
+    def __init__(self, is_real: bool = True) -> None:
+        """One that is not real only tries out sizes, however large."""
+        self.is_real = is_real
         self.steps: list[Step] = []
         self.inputs: list[Operand] = []
         self.results: list[Operand] = []
@@ -83,8 +93,8 @@ class Draft:
         """For each constant, a name for its content. Plans share constants by these."""
         self.values: dict[Operand, Array] = {}
         """The constants that are at hand."""
-        self.recipes: dict[Operand, Step] = {}
-        """The folded steps, which give the other constants."""
+        self.producers: dict[Operand, Step] = {}
+        """A step stays here after it is folded, fused or dropped."""
 
     def input(self, tensor: Array | Cached | Operand) -> Operand:
         """A tensor that each run is given. A `Cached` one is the same in each, so it can fold."""
@@ -104,18 +114,21 @@ class Draft:
         """Adds an op's steps, and gives its result. One past the limits is refused here."""
         result, work = op.description
         self.work += work
+        size = sum(operand.nbytes for _, operand in named_tensors(result, ""))
         with budget.trial():
-            size = sum(operand.nbytes for _, operand in named_tensors(result, ""))
             budget.spend(size, self.work)
+        if self.is_real:
+            check_fits(size)
         for operand, _, _ in list_tensors(roles_of(type(op)), vars(op)):
-            if operand.data is not None:
+            if operand.data is not None and operand not in self.keys:
                 self._know(operand, Cached(np.asarray(operand)))
         return _LOWERINGS[type(op)](self, op)
 
     def add(self, action: Action, inputs: Operands, outputs: Operands) -> None:
         """Leaves out a step that has nothing to write, so no kernel meets an empty output."""
         if any(output and output.size for output in outputs):
-            self.steps.append(Step(action, inputs, outputs, self.origins))
+            self.steps.append(step := Step(action, inputs, outputs, self.origins))
+            self.producers |= dict.fromkeys(filter(None, outputs), step)
 
     def apply(
         self, action: Action, inputs: Operands, shape: Shape, dtype: DType | None = None

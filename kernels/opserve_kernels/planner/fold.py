@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
+from opserve_host.memory import check_fits
 from opserve_kernels.planner.cache import Cache
-from opserve_kernels.planner.draft import Draft, Step, digest
+from opserve_kernels.planner.draft import Draft, NeedsValue, Step, digest
 from opserve_kernels.planner.plan import Plan
 from opserve_kernels.planner.program import Program
 from opserve_schema.tensors.dtypes import Array
@@ -23,7 +26,7 @@ def fold(draft: Draft) -> None:
             continue
         recipe = digest(step.action, [draft.keys.get(o) for o in step.inputs], step.outputs)
         for index, output in enumerate(outputs):
-            draft.keys[output], draft.recipes[output] = digest(recipe, index), step
+            draft.keys[output], draft.producers[output] = digest(recipe, index), step
 
 
 def _bytes(operands: Iterable[Operand]) -> int:
@@ -39,29 +42,35 @@ def drop_unused(draft: Draft) -> None:
     draft.steps = kept[::-1]
 
 
-def value_of(draft: Draft, constant: Operand) -> Array:
-    """Runs the folded steps that lead to a constant, as a plan of their own."""
-    if constant not in draft.values:
+def value_of(draft: Draft, operand: Operand) -> Array:
+    """Runs the steps that lead to a tensor, as a plan of their own. Raises `NeedsValue`."""
+    if not operand.size:
+        return np.empty(operand.shape, operand.dtype)
+    if operand not in draft.values:
         part = Draft()
-        part.steps, part.results = _steps_to(draft, constant), [constant]
-        read = dict.fromkeys(operand for step in part.steps for operand in step.inputs)
-        part.inputs = [operand for operand in read if operand in draft.values]
+        part.steps, part.results = _steps_to(draft, operand), [operand]
+        read = dict.fromkeys(each for step in part.steps for each in step.inputs)
+        part.inputs = [each for each in read if each in draft.values]
         _expand(part)
         plan = Program(part, most_threads=1).build()
-        (draft.values[constant],) = plan.run([draft.values[each] for each in part.inputs])
-    return draft.values[constant]
+        check_fits(plan.memory)
+        (draft.values[operand],) = plan.run([draft.values[each] for each in part.inputs])
+    return draft.values[operand]
 
 
-def _steps_to(draft: Draft, constant: Operand) -> list[Step]:
+def _steps_to(draft: Draft, result: Operand) -> list[Step]:
+    """Each after those that it needs."""
     found: dict[int, Step] = {}
-    wanted = [constant]
+    wanted: list[Operand | Step] = [result]
     while wanted:
-        if (operand := wanted.pop()) and operand not in draft.values:
-            step = draft.recipes[operand]
-            wanted += [] if id(step) in found else step.inputs
-            found[id(step)] = step
-    # Recipes were made in the order of their steps.
-    return [found.pop(id(step)) for step in draft.recipes.values() if id(step) in found]
+        if isinstance(item := wanted.pop(), Step):
+            found.setdefault(id(item), item)
+        elif item and item.size and item not in draft.values:
+            if item not in draft.producers:
+                raise NeedsValue(draft.inputs.index(item))
+            if id(step := draft.producers[item]) not in found:
+                wanted += step, *step.inputs
+    return list(found.values())
 
 
 def _expand(draft: Draft) -> None:
@@ -73,11 +82,11 @@ def finish(draft: Draft, cache: Cache, most_threads: int) -> Plan:
     """Chooses kernels, packs the weights that are constant, and writes the program."""
     _expand(draft)
     fold(draft)
-    given = set(draft.inputs)
-    for step in draft.steps:
-        for operand in step.inputs:
-            if operand in draft.keys and operand not in given:
-                kept = cache.constants.get(draft.keys[operand])
-                draft.values[operand] = value_of(draft, operand) if kept is None else kept
-                cache.constants[draft.keys[operand]] = draft.values[operand]
+    given, constants = set(draft.inputs), {}
+    for operand in [*(each for step in draft.steps for each in step.inputs), *draft.results]:
+        if operand in draft.keys and operand not in given:
+            kept = cache.constants.get(key := draft.keys[operand])
+            value = value_of(draft, operand) if kept is None else kept
+            cache.constants[key] = draft.values[operand] = constants[operand] = value
+    draft.values = constants  # and no longer those that were only needed for planning
     return Program(draft, most_threads).build()

@@ -5,13 +5,11 @@ from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
-
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import Converted, Flag, Output, field, frozen_model, reader, source_reader
 from opserve_schema.ops.op import ContentOp
-from opserve_schema.ops.operands import Role
+from opserve_schema.ops.operands import Role, read_records
 from opserve_schema.records.features import (
     Feature,
     Key,
@@ -26,8 +24,6 @@ from opserve_schema.records.features import (
 from opserve_schema.records.rows import Row, each_feature, print_rows, read_rows
 from opserve_schema.tensors import forms
 from opserve_schema.tensors.dtypes import (
-    BYTES,
-    NAMES,
     Array,
     DType,
     content_size,
@@ -35,34 +31,11 @@ from opserve_schema.tensors.dtypes import (
     to_base64,
 )
 from opserve_schema.tensors.json_writer import Printed
-from opserve_schema.tensors.tensor import Cached, Sources, read_tensor
-from opserve_schema.tensors.values import read_bytes
+from opserve_schema.tensors.tensor import Sources, read_tensor
 from opserve_schema.tensors.wire import Style
 
 # label = 7 and score = 0.5
 _RECORD = "CiMKDgoFbGFiZWwSBRoDCgEHChEKBXNjb3JlEggSBgoEAAAAPw=="
-
-
-def read_records(given: Any, sources: Sources) -> Array:
-    """A 1-D array of `bytes`. A string in a list is base64."""
-    if isinstance(given, dict) or hasattr(given, "__array__"):
-        array = np.asarray(read_tensor(given, sources))
-        if array.ndim != 1 or (array.dtype != BYTES and array.size):
-            raise InvalidArgument(
-                f"must be a 1-D bytes tensor, got {NAMES[array.dtype]} {list(array.shape)}"
-            )
-        return array.astype(BYTES, copy=False)
-    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
-        raise InvalidArgument(f"must be a list of records, got {brief(given)}; put one in a list")
-    records = list(given)
-    budget.spend_on([len(records)], budget.OBJECT_BYTES)
-    if set(map(type, records)) != {bytes}:
-        for index, record in enumerate(records):
-            try:
-                records[index] = (from_base64 if isinstance(record, str) else read_bytes)(record)
-            except InvalidArgument as error:
-                raise InvalidArgument(error.reason, f"[{index}]") from None
-    return np.fromiter(records, BYTES, len(records))
 
 
 def _reading_work(records: Array) -> int:
@@ -178,11 +151,7 @@ class ParseExamples(ContentOp[Batch]):
 
     @classmethod
     def sendable(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        fields = dict(fields)
-        # As a plain list, a record that happens to be UTF-8 would be read as base64.
-        if "records" in fields and not isinstance(fields["records"], dict | Cached):
-            with within("records"):
-                fields["records"] = read_records(fields["records"], Sources())
+        fields = super().sendable(fields)
         return fields | spec if isinstance(spec := fields.get("features"), Spec) else fields
 
     def keyed_as_given(self, batch: Batch) -> Batch:

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from opserve_schema import budget
 from opserve_schema.model import field_names, lazy
-from opserve_schema.ops.operands import EVERY_KIND, Role, Roles, map_tensors, settle
+from opserve_schema.ops.operands import EVERY_KIND, Role, Roles, map_tensors, read_records, settle
 from opserve_schema.tensors.dtypes import DType, Shape
-from opserve_schema.tensors.tensor import Operand, Sources, read_tensor
+from opserve_schema.tensors.tensor import Cached, Operand, Sources, read_tensor
 from opserve_schema.tensors.values import Values
 from opserve_schema.tensors.wire import Style
 
@@ -76,8 +76,10 @@ class Op(Generic[Result]):
         """A step's unchecked fields, in forms that mean on the wire what they mean in Python."""
 
         def tensor_form(given: Any, role: Role, path: str) -> Any:
-            if isinstance(given, dict) or role.dtype == "records":
+            if isinstance(given, dict | Cached):
                 return given
+            if role.dtype == "records":  # in a list, one that is UTF-8 would be read as base64
+                return read_records(given, Sources())
             tensor = read_tensor(given, Sources())
             return given if isinstance(tensor, Values) else tensor
 

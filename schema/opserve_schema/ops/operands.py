@@ -1,14 +1,17 @@
 """The fields of an op that hold tensors, and the dtype that they share."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
+import numpy as np
+
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, NotCached, OpserveError, brief, join_path, within
 from opserve_schema.model import Converted, source_reader
 from opserve_schema.tensors import forms
-from opserve_schema.tensors.dtypes import NAMES, DType
+from opserve_schema.tensors.dtypes import BYTES, NAMES, Array, DType, from_base64
 from opserve_schema.tensors.tensor import Operand, Sources, TensorLike, read_tensor, with_dtype
-from opserve_schema.tensors.values import Values, natural_dtype
+from opserve_schema.tensors.values import Values, natural_dtype, read_bytes
 
 FLOATS, NUMBERS, EVERY_KIND = "f", "iuf", "biufO"
 _KIND_NAMES = {FLOATS: "float16, float32 or float64", NUMBERS: "integers or floats"}
@@ -134,3 +137,25 @@ def _shared_dtype(tensors: dict[str, Any], kinds: str, op: str) -> DType:
 def check_kind(dtype: DType, kinds: str, taker: str, path: str) -> None:
     if dtype.kind not in kinds:
         raise InvalidArgument(f"is {NAMES[dtype]}, but {taker} takes {_KIND_NAMES[kinds]}", path)
+
+
+def read_records(given: Any, sources: Sources) -> Array:
+    """A 1-D array of `bytes`. A string in a list is base64."""
+    if isinstance(given, dict) or hasattr(given, "__array__"):
+        array = np.asarray(read_tensor(given, sources))
+        if array.ndim != 1 or (array.dtype != BYTES and array.size):
+            raise InvalidArgument(
+                f"must be a 1-D bytes tensor, got {NAMES[array.dtype]} {list(array.shape)}"
+            )
+        return array.astype(BYTES, copy=False)
+    if isinstance(given, str | bytes) or not isinstance(given, Iterable):
+        raise InvalidArgument(f"must be a list of records, got {brief(given)}; put one in a list")
+    records = list(given)
+    budget.spend_on([len(records)], budget.OBJECT_BYTES)
+    if set(map(type, records)) != {bytes}:
+        for index, record in enumerate(records):
+            try:
+                records[index] = (from_base64 if isinstance(record, str) else read_bytes)(record)
+            except InvalidArgument as error:
+                raise InvalidArgument(error.reason, f"[{index}]") from None
+    return np.fromiter(records, BYTES, len(records))

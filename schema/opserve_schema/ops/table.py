@@ -7,7 +7,7 @@ pipeline step and a /v2 model. Type checkers read the arguments from the op's co
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, cast, overload
 
-from opserve_schema.ops import arrays, elementwise, examples
+from opserve_schema.ops import arrays, elementwise, examples, images
 from opserve_schema.ops.conv import Conv
 from opserve_schema.ops.op import Op, documented_as
 from opserve_schema.ops.pool import Pool
@@ -78,6 +78,7 @@ class Ops:
     affine = Entry(elementwise.Affine)
     unary = Entry(elementwise.Unary)
     binary = Entry(elementwise.Binary)
+    decode_image = Entry(images.DecodeImage)
     parse_examples = Entry(examples.ParseExamples)
     decode_examples = Entry(examples.DecodeExamples)
     encode_examples = Entry(examples.EncodeExamples)
