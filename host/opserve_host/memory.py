@@ -2,13 +2,15 @@
 
 import ctypes
 import math
+import mmap
+import os
 
 import numpy as np
 
 from opserve_schema.errors import TooLarge
 from opserve_schema.tensors.dtypes import ALIGNMENT, Array, DType, Shape
 
-_LARGEST_BYTES = 500 * 10**9
+_MACHINE_BYTES = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else math.inf
 
 
 def aligned_empty(shape: Shape, dtype: DType) -> Array:
@@ -27,5 +29,5 @@ def address_of(writable: Array) -> int:
 
 def check_fits(size: int) -> None:
     """Outside a server there are no limits, but a vast shape still deserves a clear error."""
-    if size > _LARGEST_BYTES:
-        raise TooLarge(f"would take {size // 10**9:,} GB of memory")
+    if size > _MACHINE_BYTES:
+        raise TooLarge(f"would take {size // 10**9:,} GB of memory, which is more than there is")

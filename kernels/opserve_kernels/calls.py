@@ -142,6 +142,8 @@ def _run(plan: Plan, tensors: list[Any]) -> Any:
         return results[0]
     if type(plan.form) is dict:
         return dict(zip(plan.form, results, strict=True))
+    if type(plan.form) is not list:
+        return type(plan.form)(*results)
     results.reverse()
     return [part and results.pop() for part in plan.form]
 

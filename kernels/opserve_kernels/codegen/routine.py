@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import models, register_model
+from numba.np.numpy_support import as_dtype
 
 from opserve_kernels.codegen.jit import NATIVE_ONLY, ArrayOf, Compilable, numba_type, primitive
 from opserve_schema.tensors.dtypes import DType
@@ -134,7 +135,7 @@ class _JobModel(models.TupleModel):  # type: ignore[misc]
             )
         data = builder.inttoptr(next(words), value.type.elements[model.get_field_position("data")])
         size = next(words)
-        step = _I64(getattr(kind.dtype, "size", None) or kind.dtype.bitwidth // 8)
+        step = _I64(as_dtype(kind.dtype).itemsize)
         shape, strides = (cgutils.pack_array(builder, [each]) for each in (size, step))
         parts = {"data": data, "nitems": size, "itemsize": step, "shape": shape, "strides": strides}
         for name, part in parts.items():

@@ -4,7 +4,7 @@ Such code runs at compile time: its Python loops unroll, and `v.loop`, `v.when` 
 become branches. Its pointers are raw, and nothing checks their bounds.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
@@ -61,6 +61,9 @@ class Value:
         return self._apply("div", other)
 
     __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: float) -> "Value":
+        return Value(self.builder, self._raw(other)) - self
 
     def __rtruediv__(self, other: float) -> "Value":
         return Value(self.builder, self._raw(other)) / self
@@ -131,8 +134,8 @@ class Emitter:
 
     def __init__(self, builder: Any, element: Any) -> None:
         self.builder = builder
-        self._itemsize = 4 if isinstance(element, ir.FloatType) else 8
-        self.lanes = VECTORS.bytes // self._itemsize
+        self.itemsize = 4 if isinstance(element, ir.FloatType) else 8
+        self.lanes = VECTORS.bytes // self.itemsize
         self._type = ir.VectorType(element, self.lanes)
 
     def integer(self, number: int) -> Value:
@@ -157,7 +160,7 @@ class Emitter:
     def first(self, count: Value) -> Mask:
         """Masks all but `count` lanes, which may be none or more than all."""
         clamped = (count > self.lanes).choose(self.integer(self.lanes), count)
-        index = ir.IntType(8 * self._itemsize)
+        index = ir.IntType(8 * self.itemsize)
         limit = self._broadcast(self.builder.trunc(clamped.raw, index))
         lanes = self.builder.icmp_signed(
             "<", ir.Constant(limit.type, list(range(self.lanes))), limit
@@ -193,15 +196,15 @@ class Emitter:
     def fma(self, a: Value, b: Value, addend: Value) -> Value:
         return self._call("fmuladd", [a.raw, b.raw, addend.raw])
 
-    def exact(self, name: str, vector: Value) -> Value:
+    def exact(self, name: str, *vectors: Value) -> Value:
         """One of LLVM's functions that CPUs have an instruction for, such as `sqrt`."""
-        return self._call(name, [vector.raw])
+        return self._call(name, [vector.raw for vector in vectors])
 
     def by_lane(self, name: str, *vectors: Value) -> Value:
         """A function of the C library, such as `exp`, called for each lane."""
         builder, element = self.builder, self._type.element
         kind = ir.FunctionType(element, [element] * len(vectors))
-        symbol = name + "f" * (self._itemsize == 4)
+        symbol = name + "f" * (self.itemsize == 4)
         function = cgutils.get_or_insert_function(builder.module, kind, symbol)
         result = Variable(vectors[0])
         with self.loop(self.integer(self.lanes)) as lane:
@@ -217,9 +220,9 @@ class Emitter:
 
     def permute(self, vector: Value, order: Value) -> Value:
         """Picks lanes by the integers at `order`."""
-        kind = ir.VectorType(ir.IntType(8 * self._itemsize), self.lanes)
+        kind = ir.VectorType(ir.IntType(8 * self.itemsize), self.lanes)
         indices = self.builder.load(self.builder.bitcast(order.raw, kind.as_pointer()), align=1)
-        if name := _PERMUTES.get((VECTORS.name, self._itemsize)):
+        if name := _PERMUTES.get((VECTORS.name, self.itemsize)):
             return self._intrinsic(name, [vector.raw, indices], self._type)
         picked = ir.Constant(self._type, None)
         for lane in map(_I32, range(self.lanes)):
@@ -243,10 +246,27 @@ class Emitter:
             self.builder.fpext(vector.raw, ir.VectorType(ir.DoubleType(), self.lanes))
         )
 
+    def narrow(self, wide: Value) -> Value:
+        return self._value(self.builder.fptrunc(wide.raw, self._type))
+
+    def across(self, vector: Value, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combines all lanes, and gives the result in each."""
+        for distance in (1 << bit for bit in range(self.lanes.bit_length() - 1)):
+            partners = [lane ^ distance for lane in range(self.lanes)]
+            vector = combine(vector, self.shuffle(vector, vector, partners))
+        return vector
+
+    def power_of_two(self, exponent: Value) -> Value:
+        """For float32 whole numbers from -126 to 127."""
+        kind = ir.VectorType(_I32, self.lanes)
+        biased = self.builder.bitcast((exponent + (2**23 + 127)).raw, kind)  # now in the low bits
+        shifted = self.builder.shl(biased, ir.Constant(kind, [23] * self.lanes))
+        return self._value(self.builder.bitcast(shifted, self._type))
+
     def mean(self, total: Value, count: Value) -> Value:
         """A widened sum over a count, rounded once."""
         divisor = self._broadcast(self.builder.sitofp(count.raw, ir.DoubleType()))
-        return self._value(self.builder.fptrunc(self.builder.fdiv(total.raw, divisor), self._type))
+        return self.narrow(total / self._value(divisor))
 
     def move(self, target: Value, source: Value, size: int) -> None:
         """Copies `size` bytes between two addresses."""
@@ -306,7 +326,7 @@ class Emitter:
 
     def _call(self, name: str, arguments: list[Any], result: Any = None) -> Value:
         """An intrinsic that exists for every vector type."""
-        suffix = f"v{self.lanes}f{8 * self._itemsize}" + (".p0" if "masked" in name else "")
+        suffix = f"v{self.lanes}f{8 * self.itemsize}" + (".p0" if "masked" in name else "")
         return self._intrinsic(f"{name}.{suffix}", arguments, result or self._type)
 
     def _intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:

@@ -11,9 +11,6 @@ from opserve_schema.ops.operands import list_tensors
 from opserve_schema.saved import TensorType
 from opserve_schema.tensors.tensor import Cached
 
-WEIGHTS = "#weights"
-"""The step that gives an imported file's constants."""
-
 
 @dataclass
 class Definition:
@@ -27,7 +24,7 @@ class Definition:
     unsupported: list[InvalidArgument]
     """If there is anything here, the nodes are incomplete."""
     tensors: dict[str, str] = field(default_factory=dict)
-    """A reference for each other tensor that the file names."""
+    """A reference for each tensor that an imported file names. Its nodes are `#0`, `#1`..."""
     declared: dict[str, TensorType] = field(default_factory=dict)
     """The outputs' types, as far as the file states them."""
 

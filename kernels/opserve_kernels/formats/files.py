@@ -1,14 +1,18 @@
 """Finds the reader for a model file, and the other models that it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.onnx.read import read_onnx
 from opserve_kernels.formats.pipeline import read_pipeline
 from opserve_schema.errors import InvalidArgument, OpserveError, brief, did_you_mean
 
-_READERS = {".json": read_pipeline}
+_READERS: dict[str, Callable[[Path, Callable[[str], Definition]], Definition]] = {
+    ".json": read_pipeline,
+    ".onnx": lambda path, _: read_onnx(path),
+}
 
 
 @contextmanager

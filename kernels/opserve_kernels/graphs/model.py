@@ -1,12 +1,13 @@
 """A model: a graph from a file, with its weights and the plans for the shapes that it has met."""
 
 import functools
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from opserve_kernels.codegen.threads import at_most
-from opserve_kernels.formats.definition import WEIGHTS, Definition, input_reference
+from opserve_kernels.formats.definition import Definition, input_reference
 from opserve_kernels.formats.files import naming, read_model
 from opserve_kernels.graphs.graph import Graph
 from opserve_kernels.graphs.output_types import output_types
@@ -16,11 +17,11 @@ from opserve_kernels.prepared import MOST_PLANS
 from opserve_schema.errors import InvalidArgument, brief, did_you_mean, not_one_of, within
 from opserve_schema.graph import read_references
 from opserve_schema.model import field_names
+from opserve_schema.ops.conv import Algorithm
 from opserve_schema.records.tfrecord import PathLike
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Sources, TensorLike
 
-Algorithm = Literal["fast", "direct"]
 Inputs = TensorLike | Mapping[str, TensorLike]
 
 
@@ -41,7 +42,7 @@ class Model:
     def tensors(self) -> list[str]:
         """In order, the names that an imported file gives to what it computes."""
         named = self._definition.tensors.items()
-        return [name for name, reference in named if not reference.startswith(WEIGHTS)]
+        return [name for name, reference in named if re.match(r"#\d", reference)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self._definition,)

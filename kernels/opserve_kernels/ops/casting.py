@@ -1,18 +1,70 @@
-"""Cast. NumPy does it, since there are 144 pairs of dtypes and each is as fast as a copy."""
+"""Cast. A kernel has the pairs of dtypes that models use, and NumPy the rest of the 144."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from opserve_kernels.codegen.jit import FLOAT32
+from opserve_kernels.codegen.jit import FLOAT32, ArrayOf, helper
+from opserve_kernels.codegen.routine import Worker, routine
+from opserve_kernels.codegen.threads import claim
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
-from opserve_kernels.planner.program import Program
+from opserve_kernels.planner.program import BYTE_WORK, Program
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.elementwise import Cast
-from opserve_schema.tensors.dtypes import NAMES, SLICE, Array, DType, Shape
+from opserve_schema.tensors.dtypes import NAMES, SLICE, Array, DType, Shape, ceil_div
 from opserve_schema.tensors.tensor import Operand
+
+_TASK = 1 << 15  # elements
+_FROM_UINT8, _FROM_INT8, _FROM_INT32, _FROM_INT64, _TO_BOOL = range(5)
+_NATIVE_PAIRS = {
+    ("bool", "float32"): _FROM_UINT8,
+    ("uint8", "float32"): _FROM_UINT8,
+    ("int8", "float32"): _FROM_INT8,
+    ("int32", "float32"): _FROM_INT32,
+    ("int64", "float32"): _FROM_INT64,
+    ("float32", "bool"): _TO_BOOL,
+}
+
+
+class _Job(NamedTuple):
+    """The input and the output, each as every dtype that it may have."""
+
+    pair: int
+    size: int
+    uint8s: Annotated[Any, ArrayOf(np.uint8)]
+    int8s: Annotated[Any, ArrayOf(np.int8)]
+    int32s: Annotated[Any, ArrayOf(np.int32)]
+    int64s: Annotated[Any, ArrayOf(np.int64)]
+    float32s: Annotated[Any, ArrayOf(np.float32)]
+    floats_out: Annotated[Any, ArrayOf(np.float32, writable=True)]
+    bools_out: Annotated[Any, ArrayOf(np.bool_, writable=True)]
+
+
+@helper
+def _assign(y: Array, x: Array, start: int, stop: int) -> None:
+    for index in range(np.uint64(start), np.uint64(stop)):  # unsigned, or it is not vectorised
+        y[index] = x[index]
+
+
+@routine()
+def _convert(job: _Job, worker: Worker) -> None:
+    task = claim(worker)
+    while task >= 0:
+        start, stop = task * _TASK, min((task + 1) * _TASK, job.size)
+        if job.pair == _FROM_UINT8:
+            _assign(job.floats_out, job.uint8s, start, stop)
+        elif job.pair == _FROM_INT8:
+            _assign(job.floats_out, job.int8s, start, stop)
+        elif job.pair == _FROM_INT32:
+            _assign(job.floats_out, job.int32s, start, stop)
+        elif job.pair == _FROM_INT64:
+            _assign(job.floats_out, job.int64s, start, stop)
+        else:
+            _assign(job.bools_out, job.float32s, start, stop)
+        task = claim(worker)
 
 
 @dataclass(frozen=True)
@@ -27,6 +79,10 @@ class Conversion(Action):
 
     def prepare(self, program: Program, step: Step) -> None:
         (x,), (y,) = step.inputs, step.outputs
+        if (pair := (x.dtype.name, y.dtype.name)) in _NATIVE_PAIRS:
+            job = _Job(_NATIVE_PAIRS[pair], y.size, x, x, x, x, x, y, y)
+            program.call(_convert, None, job, ceil_div(y.size, _TASK), BYTE_WORK * y.nbytes)
+            return
         convert: Callable[[Array, Array], None] = _saturate if y.dtype.kind in "iu" else _round
         if x.dtype.kind != "f" and np.can_cast(x.dtype, y.dtype):
             convert = np.copyto

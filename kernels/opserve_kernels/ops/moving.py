@@ -54,6 +54,12 @@ def transposed(draft: Draft, x: Operand, order: Sequence[int]) -> Operand:
     return draft.apply(Transposed(tuple(order)), [x], tuple(x.shape[axis] for axis in order))
 
 
+def moved_last(draft: Draft, x: Operand, axes: Sequence[int]) -> tuple[Operand, Shape]:
+    """`x` with `axes` at the end, and the order that moves them back."""
+    order = (*(axis for axis in range(x.ndim) if axis not in axes), *axes)
+    return transposed(draft, x, order), inverse(order)
+
+
 def inverse(order: Shape) -> Shape:
     return tuple(map(order.index, range(len(order))))
 
@@ -78,7 +84,7 @@ def broadcast_to(draft: Draft, x: Operand, shape: Shape) -> Operand:
 
 
 # For each mode: how far inside the border its first entry comes from, and which way the rest do.
-_MIRRORS = {"reflect": (1, -1), "symmetric": (0, -1), "edge": (0, 0)}
+_MIRRORS = {"reflect": (1, -1), "symmetric": (0, -1), "edge": (0, 0), "wrap": (0, 1)}
 
 
 @dataclass(frozen=True)
@@ -105,7 +111,8 @@ class Padding(Action):
                 source = View.of(value)
                 if self.mode in _MIRRORS:
                     inset, way = _MIRRORS[self.mode]
-                    source = filled.starting(axis, edge - inset * outwards)
+                    first = size - 1 - edge if self.mode == "wrap" else edge - inset * outwards
+                    source = filled.starting(axis, first)
                     source = source.stepping(axis, way * outwards)
                 target = filled.starting(axis, edge + outwards).stepping(axis, outwards)
                 copy(program, (*shape[:axis], count, *shape[axis + 1 :]), target, source)

@@ -9,7 +9,7 @@ from opserve_kernels.codegen.jit import FLOAT_DTYPES
 from opserve_kernels.codegen.routine import Flag, Floats, FloatsOut, Int, Worker, routine
 from opserve_kernels.codegen.threads import claim, own_part
 from opserve_kernels.codegen.vector import Emitter, Variable
-from opserve_kernels.ops.channels import KernelForm
+from opserve_kernels.ops.channels import KernelForm, with_real_padding
 from opserve_kernels.ops.convolution.tile import each_tap
 from opserve_kernels.ops.convolution.walk import ROWS, Walk, list_tiles, plan_walk
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
@@ -46,8 +46,10 @@ class Pooling(Action):
 @lowers(Pool)
 def _lower(draft: Draft, op: Pool) -> Operand:
     form = KernelForm(draft, op.geometry)
-    action = Pooling(form.geometry, averages=op.mode == "avg")
-    y = draft.apply(action, [form.of(op.input)], form.geometry.output_shape)
+    x, geometry = form.of(op.input), form.geometry
+    if op.mode == "avg" and op.count_padding:
+        x, geometry = with_real_padding(draft, x, geometry)
+    y = draft.apply(Pooling(geometry, averages=op.mode == "avg"), [x], geometry.output_shape)
     return form.undone(y, op.input.dtype)
 
 

@@ -32,6 +32,15 @@ class View(NamedTuple):
     def starting(self, axis: int, entry: int) -> "View":
         return self._replace(offset=self.offset + entry * self.steps[axis])
 
+    def taking(self, ranges: Sequence[range]) -> "View":
+        """Those entries of each axis."""
+        view = self
+        for axis, entries in enumerate(ranges):
+            view = view.starting(axis, entries.start).stepping(
+                axis, entries.step * (len(entries) > 1)
+            )
+        return view
+
     def stepping(self, axis: int, factor: int) -> "View":
         steps = (step * factor if at == axis else step for at, step in enumerate(self.steps))
         return self._replace(steps=tuple(steps))

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from opserve_kernels.planner.program import Program
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+_LARGEST_IN_A_TRIAL = 64 * budget.MIB
 Operands = Sequence[Any]
 """Each is an `Operand`, or None where a tensor is optional."""
 
@@ -109,6 +110,14 @@ class Draft:
 
     def _know(self, operand: Operand, tensor: Cached) -> None:
         self.keys[operand], self.values[operand] = digest(tensor.sha256, operand), tensor.array
+
+    def before_making(self, size: int) -> None:
+        """For a constant of `size` bytes. A trial gives up on a large one."""
+        if not self.is_real and size > _LARGEST_IN_A_TRIAL:
+            raise NeedsValue(-1)
+        check_fits(size)
+        with budget.scratch():
+            budget.spend(memory=size)
 
     def lower(self, op: Op[Any]) -> Any:
         """Adds an op's steps, and gives its result. One past the limits is refused here."""

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from opserve_host.memory import check_fits
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.planner.draft import Draft, NeedsValue, Step, digest
 from opserve_kernels.planner.plan import Plan
@@ -52,8 +51,8 @@ def value_of(draft: Draft, operand: Operand) -> Array:
         read = dict.fromkeys(each for step in part.steps for each in step.inputs)
         part.inputs = [each for each in read if each in draft.values]
         _expand(part)
+        draft.before_making(max(_bytes(filter(None, step.outputs)) for step in part.steps))
         plan = Program(part, most_threads=1).build()
-        check_fits(plan.memory)
         (draft.values[operand],) = plan.run([draft.values[each] for each in part.inputs])
     return draft.values[operand]
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from opserve_kernels.ops.chain import SO_FAR, Chain, Link
 from opserve_kernels.ops.convolution.layer import CLAMPS, Convolution
-from opserve_kernels.ops.elementwise import SO_FAR, Chain, Link, mapped
+from opserve_kernels.ops.elementwise import mapped
 from opserve_kernels.ops.moving import Padding, reshaped
 from opserve_kernels.planner.draft import Action, Draft, Operands, Step
 from opserve_kernels.planner.fold import drop_unused, value_of
@@ -25,8 +26,9 @@ def padding_into_conv(draft: Draft, pad: Step, conv: Step, index: int) -> Merged
     if not (isinstance(pad.action, Padding) and isinstance(conv.action, Convolution)):
         return None
     (x, value), geometry, pads = pad.inputs, conv.action.geometry, pad.action.pads
-    is_spatial = pads[0] == pads[geometry.layout.channel_axis] == (0, 0)
-    if index or pad.action.mode != "constant" or not is_spatial:
+    if index or pad.action.mode != "constant" or not conv.action.pads_with_zeros:
+        return None
+    if not pads[0] == pads[geometry.layout.channel_axis] == (0, 0):
         return None
     if value not in draft.keys or value_of(draft, value).any():
         return None
@@ -43,7 +45,11 @@ def _after_conv(conv: Step, chain: Step, index: int) -> tuple[str, Operand] | No
     """The function that follows a convolution without an activation, and its other argument."""
     if not (isinstance(conv.action, Convolution) and isinstance(chain.action, Chain)):
         return None
-    if conv.action.activation or conv.outputs[0].shape != chain.outputs[0].shape:
+    if (
+        conv.action.activation
+        or conv.outputs[0].shape != chain.outputs[0].shape
+        or not chain.outputs[0].ndim
+    ):
         return None
     return chain.action.links[0].function, chain.inputs[index - 1]
 
@@ -69,7 +75,8 @@ def scale_and_shift_into_weights(draft: Draft, conv: Step, chain: Step, index: i
             channels = layer.geometry.out_channels
         case _:
             return None
-    is_per_channel = other.size == other.shape[layer.geometry.layout.channel_axis]
+    along_channels = other.shape[1 if layer.geometry.layout.channels_first else -1]
+    is_per_channel = other.size == along_channels and other.size in (1, channels)
     if not (is_per_channel and other in draft.keys and np.isfinite(value_of(draft, other)).all()):
         return None
     b = b or draft.constant(np.zeros(channels, x.dtype))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from opserve_host.memory import check_fits
 from opserve_kernels.codegen import threads
 from opserve_kernels.codegen.routine import WORD, Routine, flattened
 from opserve_kernels.planner import arena
@@ -121,6 +122,7 @@ class Program:
                 self._touch(operand)
         offer = arena.aligned(WORD * self._longest_job)
         buffers, places = self._place(offer + threads.offer_bytes(self._team) * bool(self._team))
+        check_fits(sum(buffer.nbytes for buffer in buffers))
         header = (threads.BOARD, offer, self._team > 1)
         kept = (place.table for place in places.values() if place.table is not None)
         execute.compile(None)  # now, since a plan that exists may be run on the event loop

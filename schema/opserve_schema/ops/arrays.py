@@ -45,6 +45,17 @@ def resolve_axis(axis: int, shape: Shape, name: str) -> int:
     return axis % len(shape)
 
 
+def resolve_axes(axes: Sequence[int], shape: Shape) -> Shape:
+    try:
+        resolved = tuple(resolve_axis(axis, shape, "input") for axis in axes)
+    except InvalidArgument as error:
+        error.field = "axes"
+        raise
+    if len(set(resolved)) < len(resolved):
+        raise InvalidArgument(f"names an axis twice in {brief(tuple(axes))}", "axes")
+    return resolved
+
+
 def concat_shape(shapes: Sequence[Shape], axis: int, name: str) -> Shape:
     """The shape that `shapes` join to."""
     if not shapes:
@@ -102,6 +113,9 @@ def _read_shapes(given: Any) -> tuple[Shape, ...]:
     return tuple(shapes)
 
 
+OptionalIntegers = Annotated[
+    Converted[Ints | None, Shape | None], reader(read_integers, list[int], optional=True)
+]
 OpenShape = Annotated[Converted[Ints, Shape], reader(read_open_shape, list[int])]
 
 
@@ -235,9 +249,9 @@ class Transpose(Op[Output]):
     example: ClassVar[dict[str, Any]] = {"input": [[1, 2, 3], [4, 5, 6]], "perm": [1, 0]}
 
     input: Tensor = field("Any dtype.")
-    perm: Annotated[
-        Converted[Ints | None, Shape | None], reader(read_integers, list[int], optional=True)
-    ] = field("For each output axis, the input axis. Reversed by default.", default=None)
+    perm: OptionalIntegers = field(
+        "For each output axis, the input axis. Reversed by default.", default=None
+    )
 
     def describe(self) -> Description:
         return Description.of(self.input.dtype, tuple(self.input.shape[a] for a in self.order))
@@ -270,7 +284,7 @@ class Pad(Op[Output]):
     paddings: Annotated[
         Converted[Sequence[Ints], tuple[Pair, ...]], reader(read_pairs, list[list[Size]])
     ] = field("[before, after] for every axis.")
-    mode: Literal["constant", "reflect", "symmetric", "edge"] = field(
+    mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = field(
         "As in NumPy: `symmetric` repeats the outermost entry, and `reflect` does not.",
         default="constant",
     )
@@ -287,7 +301,9 @@ class Pad(Op[Output]):
             raise InvalidArgument("must be a single value, and needs mode constant", "value")
         padded = []
         for axis, (size, pads) in enumerate(zip(shape, self.paddings, strict=True)):
-            most = {"reflect": size - 1, "symmetric": size}.get(self.mode, math.inf if size else 0)
+            most = {"reflect": size - 1, "symmetric": size, "wrap": size}.get(
+                self.mode, math.inf if size else 0
+            )
             if self.mode != "constant" and max(pads) > max(most, 0):
                 raise InvalidArgument(
                     f"is {list(pads)}, but {size} entries are too few for mode {self.mode}",

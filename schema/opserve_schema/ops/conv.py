@@ -22,6 +22,9 @@ from opserve_schema.tensors.tensor import Operand
 
 FilterFormat = Literal["WIO", "OIW", "OWI", "HWIO", "OIHW", "OHWI", "DHWIO", "OIDHW", "ODHWI"]
 Activation = Literal["relu", "relu6"]
+Algorithm = Literal["direct", "fast"]
+ALGORITHM = "`fast` may trade the last digits for speed."
+BIAS = "One value per output channel."
 
 
 class FilterShape(NamedTuple):
@@ -72,9 +75,7 @@ class ConvAttributes(WindowAttributes):
         "HWIO by default, but required with channels first.", default=None
     )
     activation: Activation | None = field("Applied last. NaN stays NaN.", default=None)
-    algorithm: Literal["direct", "fast"] = field(
-        "`fast` may trade the last digits for speed.", default="direct"
-    )
+    algorithm: Algorithm = field(ALGORITHM, default="direct")
 
     def read_filter(self, shape: Shape, layout: Layout) -> FilterShape:
         formats = filter_formats(layout)
@@ -167,9 +168,6 @@ class ConvAttributes(WindowAttributes):
         return InvalidArgument(reason, "filter")
 
 
-_BIAS = "One value per output channel."
-
-
 @frozen_model
 class Conv(ConvAttributes, Op[Output]):
     """Cross-correlation in 1, 2 or 3 dimensions, then bias, residual and activation."""
@@ -187,7 +185,7 @@ class Conv(ConvAttributes, Op[Output]):
     input: Tensor = field("A batch, in data_format.")
     filter: Tensor = field("The weights, in filter_format.")
     _: KW_ONLY
-    bias: OptionalTensor = field(_BIAS, default=None)
+    bias: OptionalTensor = field(BIAS, default=None)
     residual: OptionalTensor = field("Of the output's shape; added after the bias.", default=None)
 
     @lazy
@@ -215,7 +213,7 @@ class PrepareConv(ConvAttributes, Op[Any]):
 
     filter: Tensor = field("The weights, in filter_format.")
     _: KW_ONLY
-    bias: OptionalTensor = field(_BIAS, default=None)
+    bias: OptionalTensor = field(BIAS, default=None)
 
     def describe(self) -> Description:
         self.check_weights(self.filter.shape, self.bias.shape if self.bias else None)

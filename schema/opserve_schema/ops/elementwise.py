@@ -8,17 +8,28 @@ from opserve_schema.model import DTypeField, Integer, Output, field, frozen_mode
 from opserve_schema.ops.arrays import AXIS, resolve_axis
 from opserve_schema.ops.functions import BINARY, FUNCTIONS, UNARY
 from opserve_schema.ops.op import Description, Op, roles_of
-from opserve_schema.ops.operands import FLOATS, NUMBERS, ConvertedTensor, Tensor, settle
-from opserve_schema.tensors.dtypes import BYTES, NAMES, Shape
+from opserve_schema.ops.operands import (
+    BOOLS,
+    FLOATS,
+    INTEGERS,
+    NUMBERS,
+    ConvertedTensor,
+    Tensor,
+    UnlikeTensor,
+    check_kind,
+    settle,
+)
+from opserve_schema.tensors.dtypes import BY_NAME, BYTES, NAMES, DType, Shape
+from opserve_schema.tensors.tensor import Operand
 
 
-def broadcast(first: Shape, second: Shape) -> Shape:
+def broadcast(first: Shape, second: Shape, name: str = "other") -> Shape:
     """NumPy's rule, for sizes that need not fit an array."""
     sizes = []
     for one, other in zip_longest(reversed(first), reversed(second), fillvalue=1):
         if one != other and 1 not in (one, other):
             raise InvalidArgument(
-                f"has shape {list(second)}, which does not broadcast with {list(first)}", "other"
+                f"has shape {list(second)}, which does not broadcast with {list(first)}", name
             )
         sizes.append(other if one == 1 else one)
     return tuple(reversed(sizes))
@@ -75,17 +86,83 @@ class Affine(Op[Output]):
     axis: Integer = field(AXIS, default=-1)
 
     def describe(self) -> Description:
-        shape = self.input.shape
-        for name, values in (("scale", self.scale), ("shift", self.shift)):
-            if values.ndim or shape:
-                axis = resolve_axis(self.axis, shape, "input")
-                if values.shape not in ((), (1,), (shape[axis],)):
-                    raise InvalidArgument(
-                        f"has shape {list(values.shape)}, but must be one number, or "
-                        f"{shape[axis]} for axis {axis}",
-                        name,
-                    )
-        return Description.of(self.input.dtype, shape)
+        _check_per_entry(self.input.shape, self.axis, scale=self.scale, shift=self.shift)
+        return Description.of(self.input.dtype, self.input.shape)
+
+
+def _check_per_entry(shape: Shape, axis: int, **tensors: Operand) -> None:
+    for name, values in tensors.items():
+        if values.ndim or shape:
+            at = resolve_axis(axis, shape, "input")
+            if values.shape not in ((), (1,), (shape[at],)):
+                raise InvalidArgument(
+                    f"has shape {list(values.shape)}, but must be one number, or "
+                    f"{shape[at]} for axis {at}",
+                    name,
+                )
+
+
+@frozen_model
+class Quantize(Op[Output]):
+    """`input / scale` in float32, rounded with ties to even, plus `zero_point`, and saturated."""
+
+    name = "quantize"
+    path = "/v1/quantize"
+    example: ClassVar[dict[str, Any]] = {"input": [-1, 0.26, 99], "scale": 0.1, "dtype": "int8"}
+
+    input: UnlikeTensor = field("Numbers. NaN is an error.")
+    scale: UnlikeTensor = field("One number, or one for each entry of the axis.")
+    zero_point: UnlikeTensor = field("Integers, likewise.", default=0)
+    axis: Integer = field(AXIS, default=-1)
+    dtype: DTypeField = field("An integer dtype of 8 or 16 bits.", default="int8")
+
+    def describe(self) -> Description:
+        _check_quantized(self, NUMBERS)
+        if self.dtype.kind not in INTEGERS or self.dtype.itemsize > 2:
+            raise InvalidArgument("must be int8, uint8, int16 or uint16", "dtype")
+        return Description.of(self.dtype, self.input.shape)
+
+
+@frozen_model
+class Dequantize(Op[Output]):
+    """`(input - zero_point) * scale`, in float32."""
+
+    name = "dequantize"
+    path = "/v1/dequantize"
+    example: ClassVar[dict[str, Any]] = {"input": [0, 130], "scale": 0.5, "zero_point": 128}
+
+    input: UnlikeTensor = field("Integers.")
+    scale: UnlikeTensor = field("One number, or one for each entry of the axis.")
+    zero_point: UnlikeTensor = field("Integers, likewise.", default=0)
+    axis: Integer = field(AXIS, default=-1)
+
+    def describe(self) -> Description:
+        _check_quantized(self, INTEGERS)
+        return Description.of(BY_NAME["float32"], self.input.shape)
+
+
+def _check_quantized(op: Quantize | Dequantize, input_kinds: str) -> None:
+    for name, kinds in {"input": input_kinds, "scale": NUMBERS, "zero_point": INTEGERS}.items():
+        check_kind(getattr(op, name).dtype, kinds, op.name, name)
+    _check_per_entry(op.input.shape, op.axis, scale=op.scale, zero_point=op.zero_point)
+
+
+@frozen_model
+class Where(Op[Output]):
+    """`input` where `condition` holds, and `other` elsewhere. All three broadcast."""
+
+    name = "where"
+    path = "/v1/where"
+    example: ClassVar[dict[str, Any]] = {"condition": [True, False], "input": [1, 2], "other": 0}
+
+    condition: UnlikeTensor = field("Bools.")
+    input: Tensor = field("Any dtype.")
+    other: Tensor = field("Of the same dtype.")
+
+    def describe(self) -> Description:
+        check_kind(self.condition.dtype, BOOLS, self.name, "condition")
+        shape = broadcast(self.input.shape, self.other.shape)
+        return Description.of(self.input.dtype, broadcast(shape, self.condition.shape, "condition"))
 
 
 class _OfFunction(Op[Output]):
@@ -97,6 +174,9 @@ class _OfFunction(Op[Output]):
             return settle(roles_of(cls), fields, FUNCTIONS[name].kinds, name)
         return super().settled(fields)
 
+    def _described(self, function: str, dtype: DType, shape: Shape) -> Description:
+        return Description.of(BY_NAME["bool"] if FUNCTIONS[function].gives_bool else dtype, shape)
+
 
 @frozen_model
 class Unary(_OfFunction):
@@ -106,11 +186,11 @@ class Unary(_OfFunction):
     path = "/v1/unary"
     example: ClassVar[dict[str, Any]] = {"input": [-1.0, 0.5, 7.0], "function": "relu6"}
 
-    input: Tensor = field("Floats. Integers too for relu, relu6, abs and neg.")
+    input: Tensor = field("Floats. Some functions take integers or bools.")
     function: Annotated[str, one_of(UNARY)] = field(f"One of {', '.join(UNARY)}.")
 
     def describe(self) -> Description:
-        return Description.of(self.input.dtype, self.input.shape)
+        return self._described(self.function, self.input.dtype, self.input.shape)
 
 
 @frozen_model
@@ -121,9 +201,10 @@ class Binary(_OfFunction):
     path = "/v1/binary"
     example: ClassVar[dict[str, Any]] = {"input": [[1], [2]], "other": [10, 20], "function": "add"}
 
-    input: Tensor = field("Floats. Integers too, which wrap, but for div and pow.")
+    input: Tensor = field("Floats. Some functions take bools, or integers, which wrap.")
     other: Tensor = field("Of the same dtype.")
     function: Annotated[str, one_of(BINARY)] = field(f"One of {', '.join(BINARY)}.")
 
     def describe(self) -> Description:
-        return Description.of(self.input.dtype, broadcast(self.input.shape, self.other.shape))
+        shape = broadcast(self.input.shape, self.other.shape)
+        return self._described(self.function, self.input.dtype, shape)

@@ -1,6 +1,6 @@
 """The functions of `unary` and `binary`. A new one is a row.
 
-A formula is written once, against `m`: NumPy for integers, and the vector code writer for floats.
+A formula is written once, against `m`: NumPy for integers and bools, and vector code for floats.
 Each keeps NaN, which is why they compare and choose where others would take a maximum.
 """
 
@@ -8,12 +8,13 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opserve_schema.ops.operands import FLOATS, NUMBERS
+from opserve_schema.ops.operands import BOOLS, FLOATS, INTEGERS, NUMBERS, ORDERED
 
 
 class Function(NamedTuple):
     kinds: str
     formula: Callable[..., Any]
+    gives_bool: bool = False
 
 
 def clip(m: Any, x: Any, low: Any, high: Any) -> Any:
@@ -43,6 +44,14 @@ UNARY = {
     "floor": Function(FLOATS, lambda m, x: m.floor(x)),
     "ceil": Function(FLOATS, lambda m, x: m.ceil(x)),
     "round": Function(FLOATS, lambda m, x: m.rint(x)),
+    "sign": Function(NUMBERS, lambda m, x: m.sign(x)),
+    "reciprocal": Function(FLOATS, lambda m, x: 1 / x),
+    "softplus": Function(FLOATS, lambda m, x: m.where(x < 0, 0, x) + m.log1p(m.exp(-m.abs(x)))),
+    "expm1": Function(FLOATS, lambda m, x: m.expm1(x)),
+    "sin": Function(FLOATS, lambda m, x: m.sin(x)),
+    "cos": Function(FLOATS, lambda m, x: m.cos(x)),
+    "is_nan": Function(FLOATS, lambda m, x: m.isnan(x), gives_bool=True),
+    "not": Function(BOOLS, lambda m, x: ~x),
 }
 BINARY = {
     "add": Function(NUMBERS, lambda m, a, b: a + b),
@@ -53,5 +62,16 @@ BINARY = {
     "max": Function(NUMBERS, lambda m, a, b: m.where((a < b) | m.isnan(b), b, a)),
     "min": Function(NUMBERS, lambda m, a, b: m.where((a > b) | m.isnan(b), b, a)),
     "prelu": Function(NUMBERS, lambda m, a, b: m.where(a < 0, a * b, a)),
+    "fmod": Function(NUMBERS, lambda m, a, b: m.fmod(a, b)),
+    "mod": Function(INTEGERS, lambda m, a, b: a % b),
+    "truncated_div": Function(INTEGERS, lambda m, a, b: (a - m.fmod(a, b)) // b),
+    "equal": Function(ORDERED, lambda m, a, b: m.equal(a, b), gives_bool=True),
+    "less": Function(NUMBERS, lambda m, a, b: a < b, gives_bool=True),
+    "greater": Function(NUMBERS, lambda m, a, b: a > b, gives_bool=True),
+    "less_equal": Function(NUMBERS, lambda m, a, b: (a < b) | m.equal(a, b), gives_bool=True),
+    "greater_equal": Function(NUMBERS, lambda m, a, b: (a > b) | m.equal(a, b), gives_bool=True),
+    "and": Function(BOOLS, lambda m, a, b: a & b),
+    "or": Function(BOOLS, lambda m, a, b: a | b),
+    "xor": Function(BOOLS, lambda m, a, b: a ^ b),
 }
 FUNCTIONS = UNARY | BINARY

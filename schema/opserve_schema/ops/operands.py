@@ -14,7 +14,14 @@ from opserve_schema.tensors.tensor import Operand, Sources, TensorLike, read_ten
 from opserve_schema.tensors.values import Values, natural_dtype, read_bytes
 
 FLOATS, NUMBERS, EVERY_KIND = "f", "iuf", "biufO"
-_KIND_NAMES = {FLOATS: "float16, float32 or float64", NUMBERS: "integers or floats"}
+BOOLS, INTEGERS, ORDERED = "b", "iu", "biuf"
+_KIND_NAMES = {
+    FLOATS: "float16, float32 or float64",
+    NUMBERS: "integers or floats",
+    BOOLS: "bools",
+    INTEGERS: "integers",
+    ORDERED: "numbers or bools",
+}
 
 
 class Role(NamedTuple):
@@ -46,6 +53,7 @@ def _read_tensors(given: Any, sources: Sources) -> list[Any]:
 _Read = Annotated[Converted[TensorLike, Operand], source_reader(read_tensor, forms.TensorForm)]
 Tensor = Annotated[_Read, Role()]
 ConvertedTensor = Annotated[_Read, Role("converted")]
+UnlikeTensor = Annotated[_Read, Role("own")]
 _ReadIfGiven = Annotated[
     Converted[TensorLike | None, Operand | None],
     source_reader(read_tensor, forms.TensorForm, optional=True),
@@ -110,7 +118,7 @@ def settle(roles: Roles, fields: Mapping[str, Any], kinds: str, op: str) -> dict
     def typed(tensor: Any, role: Role, path: str) -> Any:
         is_bare = isinstance(tensor, Values)
         if is_bare and role.dtype == "own":
-            return tensor.to_array(natural_dtype([tensor], kinds))
+            return tensor.to_array(natural_dtype([tensor], EVERY_KIND))
         if dtype is None or role.dtype not in ("shared", "converted"):
             return tensor
         return with_dtype(tensor, dtype) if is_bare or tensor.dtype != dtype else tensor

@@ -12,6 +12,7 @@ from opserve_schema.ops.operands import FLOATS, Tensor
 from opserve_schema.ops.window import (
     Geometry,
     OptionalPerAxis,
+    PerAxisField,
     WindowAttributes,
     per_spatial_axis,
     place_windows,
@@ -26,7 +27,7 @@ def reads(geometry: Geometry) -> int:
 
 @frozen_model
 class Pool(WindowAttributes, Op[Output]):
-    """The largest or the mean value of each window. Padding is never counted."""
+    """The largest or the mean value of each window. By default, padding is not counted."""
 
     name = "pool"
     path = "/v1/pool"
@@ -43,6 +44,8 @@ class Pool(WindowAttributes, Op[Output]):
     _: KW_ONLY
     strides: OptionalPerAxis = field("The window by default.", default=None)
     ceil_mode: Flag = field("Keep a last, partial window, as PyTorch does.", default=False)
+    dilations: PerAxisField = field("The distance between a window's taps.", default=1)
+    count_padding: Flag = field("Let padding count as zeros in a mean.", default=False)
 
     def describe(self) -> Description:
         result = Operand(self.input.dtype, self.geometry.output_shape)
@@ -60,11 +63,12 @@ class Pool(WindowAttributes, Op[Output]):
         strides = per_spatial_axis(
             windows if self.strides is None else self.strides, layout, "strides"
         )
-        undilated = (1,) * len(sizes)
-        axes = place_windows(sizes, windows, strides, undilated, pads, "window", self.ceil_mode)
+        dilations = per_spatial_axis(self.dilations, layout, "dilations")
+        axes = place_windows(sizes, windows, strides, dilations, pads, "window", self.ceil_mode)
         for letter, axis in zip(layout.letters, axes, strict=True):
             last_start = (axis.out - 1) * axis.stride - axis.before
-            if axis.before >= axis.window or last_start >= axis.size:
+            may_straddle = axis.before > 0 and axis.dilation > axis.size
+            if axis.before >= axis.extent or last_start >= axis.size or may_straddle:
                 raise InvalidArgument(
                     f"along {letter}, pads of {axis.before} and {axis.after} leave a window of "
                     f"{axis.window} wholly in padding; keep them below the window",

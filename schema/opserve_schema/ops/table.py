@@ -7,10 +7,11 @@ pipeline step and a /v2 model. Type checkers read the arguments from the op's co
 from collections.abc import Callable, Coroutine
 from typing import Any, Generic, ParamSpec, Self, TypeVar, cast, overload
 
-from opserve_schema.ops import arrays, elementwise, examples, images
+from opserve_schema.ops import arrays, elementwise, examples, images, indexing, linear, reducing
 from opserve_schema.ops.conv import Conv
 from opserve_schema.ops.op import Op, documented_as
 from opserve_schema.ops.pool import Pool
+from opserve_schema.ops.resize import Resize
 from opserve_schema.porting.explain import ExplainConv
 
 Arguments = ParamSpec("Arguments")
@@ -66,18 +67,31 @@ class Entry(Generic[Arguments, Result]):
 class Ops:
     conv = Entry(Conv)
     explain_conv = Entry(ExplainConv)
+    conv_transpose = Entry(linear.ConvTranspose)
+    matmul = Entry(linear.Matmul)
     pool = Entry(Pool)
+    resize = Entry(Resize)
     concat = Entry(arrays.Concat)
     split = Entry(arrays.Split)
     concat_grad = Entry(arrays.ConcatGrad)
     reshape = Entry(arrays.Reshape)
     transpose = Entry(arrays.Transpose)
     pad = Entry(arrays.Pad)
+    slice = Entry(indexing.Slice)
+    gather = Entry(indexing.Gather)
+    expand = Entry(indexing.Expand)
     round = Entry(elementwise.Round)
     cast = Entry(elementwise.Cast)
     affine = Entry(elementwise.Affine)
     unary = Entry(elementwise.Unary)
     binary = Entry(elementwise.Binary)
+    where = Entry(elementwise.Where)
+    quantize = Entry(elementwise.Quantize)
+    dequantize = Entry(elementwise.Dequantize)
+    reduce = Entry(reducing.Reduce)
+    top_k = Entry(reducing.TopK)
+    softmax = Entry(reducing.Softmax)
+    layer_norm = Entry(reducing.LayerNorm)
     decode_image = Entry(images.DecodeImage)
     parse_examples = Entry(examples.ParseExamples)
     decode_examples = Entry(examples.DecodeExamples)

@@ -77,6 +77,10 @@ class Geometry(NamedTuple):
     axes: tuple[Axis, ...]
 
     @property
+    def is_padded(self) -> bool:
+        return any(axis.before or axis.after for axis in self.axes)
+
+    @property
     def input_shape(self) -> Shape:
         return self.layout.shape(self.batch, [axis.size for axis in self.axes], self.in_channels)
 
@@ -153,20 +157,7 @@ class WindowAttributes:
     data_format: DataFormat | None = field("Channels last by default.", default=None)
 
     def layout_of(self, shape: Shape, name: str) -> Layout:
-        if not 3 <= len(shape) <= 5:
-            raise InvalidArgument(
-                f"has shape {list(shape)}, but needs 3 to 5 axes: batch, channels and "
-                "1 to 3 spatial ones",
-                name,
-            )
-        layout = Layout(len(shape) - 2, (self.data_format or "").startswith("NC"))
-        if self.data_format and len(self.data_format) != len(shape):
-            raise InvalidArgument(
-                f"{self.data_format} has {len(self.data_format)} axes, but {name} has "
-                f"{len(shape)}; that would be {layout.name}",
-                "data_format",
-            )
-        return layout
+        return layout_of(shape, self.data_format, name)
 
     def stated_pads(self, layout: Layout) -> tuple[Pair, ...] | None:
         """Before and after for each spatial axis. None for SAME, which depends on sizes."""
@@ -192,6 +183,23 @@ class WindowAttributes:
                 )
             _check_nonnegative(flat)
             return _spatial_entries(tuple(zip(flat[::2], flat[1::2], strict=True)), (0, 0), layout)
+
+
+def layout_of(shape: Shape, data_format: str | None, name: str) -> Layout:
+    if not 3 <= len(shape) <= 5:
+        raise InvalidArgument(
+            f"has shape {list(shape)}, but needs 3 to 5 axes: batch, channels and "
+            "1 to 3 spatial ones",
+            name,
+        )
+    layout = Layout(len(shape) - 2, (data_format or "").startswith("NC"))
+    if data_format and len(data_format) != len(shape):
+        raise InvalidArgument(
+            f"{data_format} has {len(data_format)} axes, but {name} has "
+            f"{len(shape)}; that would be {layout.name}",
+            "data_format",
+        )
+    return layout
 
 
 def _numeric_pads(paddings: Any, layout: Layout) -> tuple[Pair, ...]:

@@ -10,14 +10,14 @@ import numpy as np
 from opserve_kernels.codegen.jit import VECTORS
 from opserve_kernels.codegen.routine import Trouble
 from opserve_kernels.ops.casting import widened
-from opserve_kernels.ops.channels import KernelForm
+from opserve_kernels.ops.channels import KernelForm, with_real_padding
 from opserve_kernels.ops.convolution import winograd
 from opserve_kernels.ops.convolution.direct import Direct
 from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
 from opserve_kernels.ops.convolution.thin import Thin, pixels_per_vector
 from opserve_kernels.ops.convolution.tile import Ending, Tensors
-from opserve_kernels.ops.moving import Padding, padded, transposed
+from opserve_kernels.ops.moving import transposed
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
 from opserve_kernels.planner.fold import finish
@@ -57,15 +57,19 @@ class Convolution(Action):
     filter_format: str
     activation: str | None
     fast: bool
+    pads_with_zeros: bool = True
+    """Otherwise nothing lies outside the input, and tensors may have any shape of their size."""
 
     def expand(self, draft: Draft, step: Step) -> None:
-        x, filter, bias, _ = step.inputs
+        x, filter, bias, residual = step.inputs
         family = choose(self.geometry, x.dtype, self.fast)(self.geometry, x.dtype)
         order = [self.filter_format.index(axis) for axis in filter_formats(self.geometry.layout)[0]]
         weights = family.pack(draft, transposed(draft, filter, order))
         start = bias or draft.constant(np.zeros(self.geometry.out_channels, x.dtype))
-        inputs = [*step.inputs, weights, family.spread_bias(draft, start)]
-        draft.add(Tiling(self, family), inputs, step.outputs)
+        tiling = Tiling(self, family)
+        unpacked = (filter, bias) if tiling.may_need_mending else (None, None)
+        inputs = [x, *unpacked, residual, weights, family.spread_bias(draft, start)]
+        draft.add(tiling, inputs, step.outputs)
 
 
 @lowers(Conv)
@@ -106,13 +110,17 @@ class Tiling(Action):
         return budget.elements([geometry.batch, geometry.in_channels, *sizes])
 
     @property
-    def _is_padded(self) -> bool:
-        return any(axis.before or axis.after for axis in self.layer.geometry.axes)
+    def _skips_zeros(self) -> bool:
+        return self.layer.pads_with_zeros and self.layer.geometry.is_padded
+
+    @property
+    def may_need_mending(self) -> bool:
+        return self._skips_zeros or isinstance(self.family, winograd.Winograd)
 
     def prepare(self, program: Program, step: Step) -> None:
         (x, _, _, residual, weights, bias), (y,) = step.inputs, step.outputs
         ending = Ending(y, residual, residual is not None, *CLAMPS[self.layer.activation])
-        self.family.prepare(program, Tensors(x, weights, bias, ending, self._is_padded))
+        self.family.prepare(program, Tensors(x, weights, bias, ending, self._skips_zeros))
 
     def mend(self, run: Run, step: Step) -> None:
         """Goes sample by sample, so that each gets the bits that it would get alone."""
@@ -120,8 +128,9 @@ class Tiling(Action):
         y, is_finite = run.array(step.outputs[0]), bool(np.isfinite(filter).all())
         one = replace(self.layer, geometry=self.layer.geometry._replace(batch=1))
         layers = [one] * (is_finite and len(x) > 1) + [replace(one, fast=False)]
+        can_skip = is_finite or not self._skips_zeros
         weights = Cached(filter), None if bias is None else Cached(bias)
-        drafts = (_one_sample(each, weights, residual is not None, is_finite) for each in layers)
+        drafts = (_one_sample(each, weights, residual is not None, can_skip) for each in layers)
         tries = [finish(draft, Cache(), run.plan.team) for draft in drafts]
         for sample in range(len(x)):
             inputs = [x[sample], filter, bias, None if residual is None else residual[sample]]
@@ -137,13 +146,7 @@ def _one_sample(layer: Convolution, weights: Any, has_residual: bool, skips_padd
     filter, bias = (tensor and draft.input(tensor) for tensor in weights)
     residual = draft.input(Operand(dtype, geometry.output_shape)) if has_residual else None
     if not skips_padding:
-        pads = [(0, 0)] * x.ndim
-        pads[geometry.layout.spatial] = [(axis.before, axis.after) for axis in geometry.axes]
-        x = padded(draft, x, Padding(tuple(pads)))
-        with budget.scratch():  # before tables are made for it
-            budget.spend_on(x.shape, dtype.itemsize)
-        sizes = zip(geometry.axes, x.shape[geometry.layout.spatial], strict=True)
-        axes = tuple(axis._replace(size=size, before=0, after=0) for axis, size in sizes)
-        layer = replace(layer, geometry=geometry._replace(axes=axes))
+        x, geometry = with_real_padding(draft, x, geometry)
+        layer = replace(layer, geometry=geometry)
     draft.results = [draft.apply(layer, [x, filter, bias, residual], geometry.output_shape)]
     return draft

@@ -1,0 +1,88 @@
+"""NumPy's functions as vector code, as far as the formulas of `unary` and `binary` use them.
+
+In float32, exp, tanh and erf are polynomials, which are fitted here when a kernel is compiled.
+Other functions without an instruction, and these in float64, call the C library for each lane.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
+
+from opserve_kernels.codegen.vector import Emitter, Value
+from opserve_schema.ops.functions import clip
+
+_INSTRUCTIONS = {"abs": "fabs", "floor": "floor", "ceil": "ceil", "rint": "rint", "sqrt": "sqrt"}
+_LIBRARY = ("exp", "tanh", "erf", "log", "log1p", "expm1", "sin", "cos", "fmod")
+_LN2_HIGH = 355 / 512  # so few bits that its multiples are exact
+
+
+def vector_functions(v: Emitter) -> SimpleNamespace:
+    own = {"exp": _exp, "tanh": _tanh, "erf": _erf} if v.itemsize == 4 else {}
+    functions: dict[str, Any] = {
+        "where": Value.choose,
+        "isnan": Value.is_nan,
+        "equal": Value.equals,
+        "sign": lambda x: (x > 0).choose(1, (x < 0).choose(-1, x)),
+        "power": partial(v.by_lane, "pow"),
+    }
+    functions |= {name: partial(v.exact, symbol) for name, symbol in _INSTRUCTIONS.items()}
+    functions |= {name: partial(v.by_lane, name) for name in _LIBRARY}
+    return SimpleNamespace(**functions | {name: partial(own[name], v) for name in own})
+
+
+def _polynomial(
+    v: Emitter, x: Value, function: Callable[[float], float], span: tuple[float, float], degree: int
+) -> Value:
+    """The polynomial that meets `function` at Chebyshev's points, which is nearly the best one."""
+    fitted = Chebyshev.interpolate(np.vectorize(function), degree, span).convert(kind=Polynomial)
+    *lower, highest = np.real(fitted.coef).tolist()
+    total = v.constant(highest)
+    for coefficient in reversed(lower):
+        total = v.fma(total, x, v.constant(coefficient))
+    return total
+
+
+def _exp_in_range(v: Emitter, x: Value) -> tuple[Value, Value]:
+    """`m` and `n`, such that exp(x) is m × 2ⁿ and m is near 1."""
+    n = v.exact("rint", x * math.log2(math.e))
+    rest = v.fma(n, v.constant(_LN2_HIGH - math.log(2)), v.fma(n, v.constant(-_LN2_HIGH), x))
+    half = math.log(2) / 2
+    tail = _polynomial(v, rest, lambda r: (math.expm1(r) - r) / r**2, (-half, half), 5)
+    return v.fma(tail, rest * rest, rest) + 1, n
+
+
+def _exp(v: Emitter, x: Value) -> Value:
+    # Past these it is 0 and infinity. Two factors reach those, where one would not be a float.
+    m, n = _exp_in_range(v, clip(SimpleNamespace(where=Value.choose), x, -104, 89))
+    half = v.exact("floor", n * 0.5)
+    return m * v.power_of_two(half) * v.power_of_two(n - half)
+
+
+def _odd(
+    v: Emitter, x: Value, function: Callable[[float], float], end: float, degree: int
+) -> Value:
+    """An odd function up to `end`, as x plus a correction, which loses fewer digits."""
+    square = x * x
+    excess = _polynomial(v, square, lambda s: function(s**0.5) / s**0.5 - 1, (0, end**2), degree)
+    return v.fma(excess, x, x)
+
+
+def _tanh(v: Emitter, x: Value) -> Value:
+    size, seam, flat = v.exact("fabs", x), 0.625, 10
+    m, n = _exp_in_range(v, 2 * (size > flat).choose(flat, size))
+    far = 1 - 2 / v.fma(m, v.power_of_two(n), v.constant(1))
+    return v.exact("copysign", (size < seam).choose(_odd(v, x, math.tanh, seam, 6), far), x)
+
+
+def _erf(v: Emitter, x: Value) -> Value:
+    size, seam, flat = v.exact("fabs", x), 1, 4
+    beyond = (size > flat).choose(flat, size) - seam
+    logarithm = _polynomial(v, beyond, lambda t: math.log(math.erfc(t + seam)), (0, flat - seam), 8)
+    m, n = _exp_in_range(v, logarithm)
+    far = v.fma(-m, v.power_of_two(n), v.constant(1))
+    return v.exact("copysign", (size < seam).choose(_odd(v, x, math.erf, seam, 6), far), x)

@@ -1,0 +1,230 @@
+"""Functions of each element, and reductions."""
+
+import functools
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from opserve_kernels.formats.onnx.node import Scope
+from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_kernels.formats.onnx.tensors import DTYPES
+from opserve_schema.ops.elementwise import Where
+from opserve_schema.ops.indexing import Slice
+from opserve_schema.ops.reducing import Softmax, TopK
+from opserve_schema.tensors.dtypes import BY_NAME
+from opserve_schema.tensors.tensor import Operand
+
+_UNARY = {
+    "Relu": "relu", "Sigmoid": "sigmoid", "Tanh": "tanh", "HardSwish": "hard_swish", "Exp": "exp",
+    "Log": "log", "Sqrt": "sqrt", "Erf": "erf", "Abs": "abs", "Neg": "neg", "Floor": "floor",
+    "Ceil": "ceil", "Round": "round", "Sign": "sign", "Reciprocal": "reciprocal", "Sin": "sin",
+    "Cos": "cos", "Softplus": "softplus", "IsNaN": "is_nan", "Not": "not",
+}  # fmt: skip
+_BINARY = {
+    "Add": "add", "Sub": "sub", "Mul": "mul", "PRelu": "prelu", "Equal": "equal", "Less": "less",
+    "Greater": "greater", "LessOrEqual": "less_equal", "GreaterOrEqual": "greater_equal",
+    "And": "and", "Or": "or", "Xor": "xor",
+}  # fmt: skip
+_VARIADIC = {"Sum": "add", "Max": "max", "Min": "min"}
+# What is applied before, what combines, and what is applied after.
+_REDUCTIONS = {
+    "ReduceSum": (None, "sum", None), "ReduceMean": (None, "mean", None),
+    "ReduceProd": (None, "prod", None), "ReduceMax": (None, "max", None),
+    "ReduceMin": (None, "min", None), "ReduceL1": ("abs", "sum", None),
+    "ReduceL2": ("square", "sum", "sqrt"), "ReduceSumSquare": ("square", "sum", None),
+    "ReduceLogSum": (None, "sum", "log"), "ReduceLogSumExp": (None, "log_sum_exp", None),
+}  # fmt: skip
+_FLOAT64 = BY_NAME["float64"]
+
+
+def _unary(function: str, g: Scope, x: Operand, /) -> Operand:
+    return g.map(function, x)
+
+
+def _binary(function: str, g: Scope, a: Operand, b: Operand, /) -> Operand:
+    return g.map(function, a, b)
+
+
+def _variadic(function: str, g: Scope, first: Operand, /, *others: Operand) -> Operand:
+    return functools.reduce(functools.partial(g.map, function), others, first)
+
+
+@translates("Mean")
+def _mean(g: Scope, first: Operand, /, *others: Operand) -> Operand:
+    return g.map("div", _variadic("add", g, first, *others), 1 + len(others))
+
+
+@translates("Div")
+def _div(g: Scope, a: Operand, b: Operand, /) -> Operand:
+    return g.map("div" if a.dtype.kind == "f" else "truncated_div", a, b)
+
+
+@translates("Mod")
+def _mod(g: Scope, a: Operand, b: Operand, /, *, fmod: int = 0) -> Operand:
+    return g.map("fmod" if fmod else "mod", a, b)
+
+
+@translates("Pow")
+def _pow(g: Scope, x: Operand, exponent: Operand, /) -> Operand:
+    if exponent.ndim <= x.ndim and (fixed := g.number_if_fixed(exponent)) in (2, 3):
+        return _variadic("mul", g, *[x] * int(fixed))
+    dtype = x.dtype if x.dtype.kind == "f" else _FLOAT64
+    return g.cast(g.map("pow", g.cast(x, dtype), g.cast(exponent, dtype)), x.dtype)
+
+
+@translates("Clip")
+def _clip(g: Scope, x: Operand, /, min: Given = None, max: Given = None) -> Operand:
+    bounds = g.number_if_fixed(min), g.number_if_fixed(max)
+    if bounds in ((0, 6), (0, None)):
+        return g.map("relu6" if bounds[1] else "relu", x)
+    for function, bound in (("max", min), ("min", max)):
+        x = x if bound is None else g.map(function, x, bound)
+    return x
+
+
+@translates("LeakyRelu")
+def _leaky_relu(g: Scope, x: Operand, /, *, alpha: float = 0.01) -> Operand:
+    return g.map("prelu", x, alpha)
+
+
+@translates("HardSigmoid")
+def _hard_sigmoid(g: Scope, x: Operand, /, *, alpha: float = 0.2, beta: float = 0.5) -> Operand:
+    if beta == 0.5 and math.isclose(alpha, 1 / 6, rel_tol=1e-6):
+        return g.map("hard_sigmoid", x)
+    return g.map("min", g.map("relu", g.map("add", g.map("mul", x, alpha), beta)), 1)
+
+
+@translates("Gelu")
+def _gelu(g: Scope, x: Operand, /, *, approximate: Literal["none", "tanh"] = "none") -> Operand:
+    return g.map("gelu_tanh" if approximate == "tanh" else "gelu", x)
+
+
+@translates("Swish")
+def _swish(g: Scope, x: Operand, /, *, alpha: float = 1) -> Operand:
+    return g.map("mul", g.map("sigmoid", g.map("mul", x, alpha)), x)
+
+
+@translates("Elu")
+def _elu(g: Scope, x: Operand, /, *, alpha: float = 1) -> Operand:
+    below = g.map("mul", g.map("expm1", g.map("min", x, 0)), alpha)
+    return g.map("add", below, g.map("relu", x))
+
+
+@translates("Selu")
+def _selu(
+    g: Scope, x: Operand, /, *, alpha: float = 1.67326324, gamma: float = 1.05070099
+) -> Operand:
+    return g.map("mul", _elu(g, x, alpha=alpha), gamma)
+
+
+@translates("Mish")
+def _mish(g: Scope, x: Operand, /) -> Operand:
+    return g.map("mul", g.map("tanh", g.map("softplus", x)), x)
+
+
+@translates("Softsign")
+def _softsign(g: Scope, x: Operand, /) -> Operand:
+    return g.map("div", x, g.map("add", g.map("abs", x), 1))
+
+
+@translates("Where")
+def _where(g: Scope, condition: Operand, x: Operand, other: Operand, /) -> Operand:
+    chosen: Operand = g(Where, condition, x, other)
+    return chosen
+
+
+@translates("Cast")
+def _cast(
+    g: Scope, x: Operand, /, *, to: int, saturate: int = 1, round_mode: str = "up"
+) -> Operand:
+    """The last two apply only to dtypes that are not supported."""
+    return g.cast(x, BY_NAME[DTYPES[to]])
+
+
+@translates("CastLike")
+def _cast_like(
+    g: Scope, x: Operand, like: Operand, /, *, saturate: int = 1, round_mode: str = "up"
+) -> Operand:
+    return g.cast(x, like.dtype)
+
+
+def _reduce(
+    parts: tuple[str | None, str, str | None],
+    g: Scope,
+    x: Operand,
+    /,
+    axes: Given = None,
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Operand:
+    before, function, after = parts
+    axes = g.numbers(axes) or ([] if noop_with_empty_axes else None)
+    is_exact = after is None and function not in ("mean", "log_sum_exp")
+    y = x if is_exact or x.dtype.kind == "f" else g.cast(x, _FLOAT64)
+    if before:
+        y = g.map("mul", y, y) if before == "square" else g.map(before, y)
+    if function == "log_sum_exp":
+        y = _log_sum_exp(g, y, axes, keepdims)
+    else:
+        y = g.reduce(function, y, axes, keepdims)
+    return g.cast(g.map(after, y) if after else y, x.dtype)
+
+
+def _log_sum_exp(g: Scope, x: Operand, axes: Given, keepdims: int) -> Operand:
+    # The largest is taken out first, so that nothing overflows. An infinite one must stay in.
+    limit = float(np.finfo(x.dtype).max)
+    largest = g.map("min", g.map("max", g.reduce("max", x, axes), -limit), limit)
+    total = g.reduce("sum", g.map("exp", g.map("sub", x, largest)), axes, keepdims)
+    return g.map("add", g.map("log", total), g.reshape(largest, *total.shape))
+
+
+def _find(
+    function: str,
+    g: Scope,
+    x: Operand,
+    /,
+    *,
+    axis: int = 0,
+    keepdims: int = 1,
+    select_last_index: int = 0,
+) -> Operand:
+    if not select_last_index:
+        return g.reduce(function, x, [axis], keepdims)
+    backwards = g(Slice, x, [-1], [-x.shape[axis] - 1], [axis], [-1])
+    return g.map("sub", x.shape[axis] - 1, g.reduce(function, backwards, [axis], keepdims))
+
+
+@translates("TopK", outputs=2)
+def _top_k(
+    g: Scope, x: Operand, /, k: Given, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> list[Operand]:
+    return list(g(TopK, x, *g.numbers(k), axis=axis, largest=bool(largest)))
+
+
+def _softmax(is_log: bool, g: Scope, x: Operand, /, *, axis: int | None = None) -> Operand:
+    rows = x
+    if g.opset < 13:  # then it took all the axes from `axis` on together
+        axis = range(x.ndim)[1 if axis is None else axis]
+        rows = g.reshape(x, *x.shape[:axis], math.prod(x.shape[axis:]))
+    axis = -1 if axis is None else axis
+    if is_log:
+        rows = g.map("sub", rows, g.reduce("max", rows, [axis]))
+        y = g.map("sub", rows, g.map("log", g.reduce("sum", g.map("exp", rows), [axis])))
+    else:
+        y = g(Softmax, rows, axis)
+    return g.reshape(y, *x.shape)
+
+
+_FAMILIES: list[tuple[Any, Any]] = [
+    (_unary, _UNARY),
+    (_binary, _BINARY),
+    (_variadic, _VARIADIC),
+    (_reduce, _REDUCTIONS),
+    (_find, {"ArgMax": "argmax", "ArgMin": "argmin"}),
+    (_softmax, {"Softmax": False, "LogSoftmax": True}),
+]
+for _translation, _members in _FAMILIES:
+    for _name, _argument in _members.items():
+        translates(_name)(functools.partial(_translation, _argument))

@@ -1,0 +1,195 @@
+"""Convolution, matrix products, pooling and normalization. All have channels first."""
+
+import functools
+from typing import Any, Literal
+
+from opserve_kernels.formats.onnx.node import Scope
+from opserve_kernels.formats.onnx.table import translates
+from opserve_schema.errors import InvalidArgument
+from opserve_schema.ops.conv import Conv
+from opserve_schema.ops.elementwise import Affine
+from opserve_schema.ops.linear import ConvTranspose, Matmul
+from opserve_schema.ops.pool import Pool
+from opserve_schema.ops.reducing import LayerNorm
+from opserve_schema.ops.window import Layout, Pair
+from opserve_schema.tensors.dtypes import BY_NAME, ceil_div
+from opserve_schema.tensors.tensor import Operand
+
+AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Ints = list[int] | None
+
+
+def formats(x: Operand) -> dict[str, str]:
+    layout = Layout(x.ndim - 2, channels_first=True)
+    return {"data_format": layout.name, "filter_format": f"OI{layout.letters}"}
+
+
+def pairs_of(pads: Ints, rank: int) -> list[Pair]:
+    """ONNX lists all the starts, and then all the ends."""
+    return list(zip(pads[:rank], pads[rank:], strict=True)) if pads else [(0, 0)] * rank
+
+
+def _halves(total: int, auto_pad: str) -> Pair:
+    return (
+        (total // 2, total - total // 2)
+        if auto_pad == "SAME_UPPER"
+        else (total - total // 2, total // 2)
+    )
+
+
+def _window(
+    x: Operand, window: Any, auto_pad: str, pads: Ints, strides: Ints, dilations: Ints
+) -> dict[str, Any]:
+    rank = x.ndim - 2
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pairs = pairs_of(None if auto_pad == "VALID" else pads, rank)
+    if auto_pad.startswith("SAME"):
+        pairs = [
+            _halves(
+                max((ceil_div(size, stride) - 1) * stride + (taps - 1) * spread + 1 - size, 0),
+                auto_pad,
+            )
+            for size, taps, stride, spread in zip(
+                x.shape[2:], window, strides, dilations, strict=True
+            )
+        ]
+    return {"paddings": pairs, "strides": strides, "dilations": dilations}
+
+
+def _check_kernel_shape(kernel_shape: Ints, w: Operand) -> None:
+    if kernel_shape and tuple(kernel_shape) != w.shape[2:]:
+        raise InvalidArgument(f"is {kernel_shape}, unlike the weights", "kernel_shape")
+
+
+@translates("Conv")
+def _conv(
+    g: Scope, x: Operand, w: Operand, bias: Operand | None = None, /, *,
+    auto_pad: AutoPad = "NOTSET", dilations: Ints = None, group: int = 1,
+    kernel_shape: Ints = None, pads: Ints = None, strides: Ints = None,
+) -> Any:  # fmt: skip
+    _check_kernel_shape(kernel_shape, w)
+    window = _window(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    return g(Conv, x, w, bias=bias, groups=group, algorithm=g.algorithm, **window, **formats(x))
+
+
+@translates("ConvTranspose")
+def _conv_transpose(
+    g: Scope, x: Operand, w: Operand, bias: Operand | None = None, /, *,
+    auto_pad: AutoPad = "NOTSET", dilations: Ints = None, group: int = 1,
+    kernel_shape: Ints = None, output_padding: Ints = None, output_shape: Ints = None,
+    pads: Ints = None, strides: Ints = None,
+) -> Any:  # fmt: skip
+    _check_kernel_shape(kernel_shape, w)
+    window = _window(
+        x, w.shape[2:], "VALID" if auto_pad == "VALID" else "", pads, strides, dilations
+    )
+    extras = list(output_padding or [0] * (x.ndim - 2))
+    if output_shape or auto_pad.startswith("SAME"):
+        for axis, (size, taps) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
+            stride, spread = window["strides"][axis], window["dilations"][axis]
+            wanted = output_shape[axis - len(extras)] if output_shape else size * stride
+            excess = (size - 1) * stride + (taps - 1) * spread + 1 + extras[axis] - wanted
+            window["paddings"][axis] = _halves(max(excess, 0), auto_pad)
+            extras[axis] += max(-excess, 0)
+    fields = {"bias": bias, "groups": group, "output_padding": extras, "algorithm": g.algorithm}
+    return g(ConvTranspose, x, w, **fields, **window, **formats(x))
+
+
+@translates("MatMul")
+def _matmul(g: Scope, a: Operand, b: Operand, /) -> Any:
+    return g(Matmul, a, b, algorithm=g.algorithm)
+
+
+@translates("Gemm")
+def _gemm(
+    g: Scope, a: Operand, b: Operand, c: Operand | None = None, /, *,
+    alpha: float = 1, beta: float = 1, transA: int = 0, transB: int = 0,
+) -> Any:  # fmt: skip
+    a, b = (
+        g.transpose(m, *((1, 0) if turns else (0, 1))) for m, turns in [(a, transA), (b, transB)]
+    )
+    if c and alpha == beta == 1 and c.shape in ((b.shape[1],), (1, b.shape[1])):
+        return g(Matmul, a, b, bias=g.reshape(c, -1), algorithm=g.algorithm)
+    y = _matmul(g, a, b)
+    y = y if alpha == 1 else g.map("mul", y, alpha)
+    return g.map("add", y, g.map("mul", c, beta)) if c and beta else y
+
+
+def _pool(
+    mode: str, g: Scope, x: Operand, /, *,
+    kernel_shape: list[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
+    count_include_pad: int = 0, dilations: Ints = None, pads: Ints = None, storage_order: int = 0,
+    strides: Ints = None,
+) -> Operand:  # fmt: skip
+    window = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
+    window |= {"ceil_mode": bool(ceil_mode), "count_padding": bool(count_include_pad)}
+    floats = x if x.dtype.kind == "f" else g.cast(x, BY_NAME["float32"])  # int8 or uint8
+    y = g(Pool, floats, mode, kernel_shape, data_format=formats(x)["data_format"], **window)
+    return g.cast(y, x.dtype)
+
+
+def _global_pool(function: str, g: Scope, x: Operand, /) -> Operand:
+    return g.reduce(function, x, range(2, x.ndim))
+
+
+translates("MaxPool")(functools.partial(_pool, "max"))
+translates("AveragePool")(functools.partial(_pool, "avg"))
+translates("GlobalMaxPool")(functools.partial(_global_pool, "max"))
+translates("GlobalAveragePool")(functools.partial(_global_pool, "mean"))
+
+
+@translates("BatchNormalization")
+def _batch_norm(
+    g: Scope, x: Operand, scale: Operand, shift: Operand, mean: Operand, variance: Operand, /, *,
+    epsilon: float = 1e-5, momentum: float = 0.9, spatial: Literal[1] = 1,
+    training_mode: Literal[0] = 0,
+) -> Any:  # fmt: skip
+    scale, shift, mean, variance = (g.cast(t, x.dtype) for t in (scale, shift, mean, variance))
+    factor = g.map("div", scale, g.map("sqrt", g.map("add", variance, epsilon)))
+    return g(Affine, x, factor, g.map("sub", shift, g.map("mul", mean, factor)), min(1, x.ndim - 1))
+
+
+def _moments(g: Scope, x: Operand, axes: range, epsilon: float) -> tuple[Operand, Operand]:
+    """The mean, and one over the standard deviation."""
+    mean = g.reduce("mean", x, axes)
+    centred = g.map("sub", x, mean)
+    variance = g.reduce("mean", g.map("mul", centred, centred), axes)
+    return mean, g.map("reciprocal", g.map("sqrt", g.map("add", variance, epsilon)))
+
+
+@translates("InstanceNormalization")
+def _instance_norm(
+    g: Scope, x: Operand, scale: Operand, shift: Operand, /, *, epsilon: float = 1e-5
+) -> Any:
+    mean, factor = _moments(g, x, range(2, x.ndim), epsilon)
+    return g(Affine, g.map("mul", g.map("sub", x, mean), factor), scale, shift, 1)
+
+
+@translates("GroupNormalization")
+def _group_norm(
+    g: Scope, x: Operand, scale: Operand, shift: Operand, /, *,
+    num_groups: int, epsilon: float = 1e-5, stash_type: Literal[1] = 1,
+) -> Operand:  # fmt: skip
+    """Before opset 21, the scale and shift had an entry for each group, not for each channel."""
+    y = g(LayerNorm, g.reshape(x, x.shape[0], num_groups, -1), epsilon=epsilon)
+    return g.reshape(g(Affine, g.reshape(y, x.shape[0], scale.size, -1), scale, shift, 1), *x.shape)
+
+
+@translates("LayerNormalization", outputs=3)
+def _layer_norm(
+    g: Scope, x: Operand, scale: Operand, shift: Operand | None = None, /, *,
+    axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1,
+) -> list[Operand]:  # fmt: skip
+    y = g(LayerNorm, x, scale, shift, axis=axis, epsilon=epsilon)
+    return [y, *(_moments(g, x, range(x.ndim)[axis:], epsilon) if g.outputs > 1 else ())]
+
+
+@translates("LRN")
+def _local_response_norm(
+    g: Scope, x: Operand, /, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1
+) -> Operand:
+    squares = g.reshape(g.map("mul", x, x), *x.shape[:2], -1)
+    pads = [((size - 1) // 2, size // 2)]
+    means = g(Pool, squares, "avg", size, strides=1, paddings=pads, count_padding=True)
+    base = g.map("add", g.map("mul", g.reshape(means, *x.shape), alpha), bias)
+    return g.map("div", x, g.map("pow", base, beta))

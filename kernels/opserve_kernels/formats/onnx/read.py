@@ -1,0 +1,213 @@
+"""Reads an ONNX file into steps, and lists all in it that is not supported."""
+
+import graphlib
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.codegen.jit import no_fork
+from opserve_kernels.formats.definition import Definition, input_reference
+from opserve_kernels.formats.onnx.node import OnnxNode
+from opserve_kernels.formats.onnx.table import TRANSLATIONS, missing_support
+from opserve_kernels.formats.onnx.tensors import Unsupported, dtype_name, read_array, read_type
+from opserve_schema.errors import DataLoss, InvalidArgument, brief
+from opserve_schema.graph import Node, Origin
+from opserve_schema.ops.operands import Reference
+from opserve_schema.saved import Boundary
+from opserve_schema.tensors.tensor import Cached
+
+_DOMAINS = ("", "ai.onnx")
+_WEIGHTS = "#weights"
+_PLACES_SHOWN = 3
+_CONSTANTS = {
+    "value": None,
+    "value_float": "f4",
+    "value_floats": "f4",
+    "value_int": "i8",
+    "value_ints": "i8",
+}
+
+
+def read_onnx(path: Path) -> Definition:
+    return _Reader(_parse(path), path).read()
+
+
+def _parse(path: Path) -> Any:
+    with no_fork:
+        import onnx.inliner
+        from google.protobuf.message import DecodeError
+    if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
+        raise DataLoss("the file is a git-lfs pointer, and not the model; run `git lfs pull`")
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except (DecodeError, UnicodeDecodeError):
+        raise DataLoss("the file is cut short, damaged or not ONNX") from None
+    if not (model.graph.output and model.opset_import):
+        raise DataLoss("the file has no outputs or no opset, so it is cut short or not ONNX")
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:
+        raise DataLoss(f"the file's functions cannot be inlined: {error}") from None
+
+
+def _text(name: str | bytes) -> str:
+    """Protobuf gives bytes for a name that is not UTF-8."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+class _Reader:
+    def __init__(self, model: Any, path: Path) -> None:
+        self._graph, self._path = model.graph, path
+        self._opset = next((o.version for o in model.opset_import if o.domain in _DOMAINS), 0)
+        self._weights: dict[str, Cached] = {}
+        self._references: dict[str, str] = {}
+        self._lacking: dict[str, list[str]] = defaultdict(list)  # what, and where
+
+    @contextmanager
+    def _noting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except Unsupported as missing:
+            self._lacking[missing.args[0]].append(place)
+
+    def read(self) -> Definition:
+        graph, definition = self._graph, Definition({}, [], {}, Counter(), [], self._references)
+        for tensor in graph.initializer:
+            self._define(name := _text(tensor.name), f"{_WEIGHTS}/{name}")
+            with self._noting(f"weight {brief(name)}"):
+                self._weights[name] = Cached(read_array(tensor, self._path))
+        for tensor in graph.sparse_initializer:
+            self._define(name := _text(tensor.values.name), _WEIGHTS)
+            self._lacking["a sparse tensor"].append(f"weight {brief(name)}")
+        for value in graph.input:
+            if (name := _text(value.name)) not in self._references:  # old files list weights too
+                self._define(name, input_reference(name))
+                with self._noting(f"input {brief(name)}"):
+                    definition.inputs[name] = read_type(value)
+        for index, node in _in_order(graph.node, set(self._references)):
+            definition.ops[_op_name(node)] += 1
+            definition.nodes += self._read_node(index, node)
+        for value in graph.output:
+            name = _text(value.name)
+            definition.outputs[name] = self._reference(name)
+            with suppress(Unsupported):
+                definition.declared[name] = read_type(value)
+        if self._weights:
+            fields = {"inputs": list(self._weights.values()), "types": dict.fromkeys(self._weights)}
+            definition.nodes.insert(0, Node(Origin(_WEIGHTS, "initializer"), Boundary, fields))
+        for what, places in self._lacking.items():
+            more = f" and {len(places) - _PLACES_SHOWN} more" * (len(places) > _PLACES_SHOWN)
+            where = ", ".join(places[:_PLACES_SHOWN]) + more
+            definition.unsupported.append(InvalidArgument(f"{what} is not supported, at {where}"))
+        return definition
+
+    def _define(self, name: str, reference: str) -> None:
+        if name in self._references:
+            raise DataLoss(f"the tensor {brief(name)} is defined twice")
+        self._references[name] = reference
+
+    def _reference(self, name: str) -> str:
+        if name not in self._references:
+            raise DataLoss(f"the tensor {brief(name)} is used, but nothing gives it")
+        return self._references[name]
+
+    def _read_node(self, index: int, node: Any) -> list[Node]:
+        op, inputs, outputs = _op_name(node), _names(node.input), _names(node.output)
+        origin = Origin(f"#{index}", f"node[{index}]", _text(node.name) or "".join(outputs[:1]))
+        references = [Reference(self._reference(name)) for name in inputs if name]
+        for at, name in enumerate(outputs):
+            if name:
+                self._define(name, f"{_WEIGHTS}/{name}" if op == "Constant" else f"#{index}/{at}")
+        with self._noting(place := f"node {brief(origin.shown)}"):
+            if op != "Constant" and op not in TRANSLATIONS:
+                raise Unsupported(f"the op {op}")
+            attributes = {_text(each.name): self._attribute(each) for each in node.attribute}
+            if op == "Constant":
+                self._weights |= dict.fromkeys(outputs, _constant(attributes))
+                return []
+            are_constant = [not name or name in self._weights for name in inputs]
+            for missing in self._missing(op, are_constant, len(outputs), attributes):
+                self._lacking[f"{op} with {missing}"].append(place)
+            fields = {
+                "inputs": references,
+                "op_type": op,
+                "opset": self._opset,
+                "given": list(map(bool, inputs)),
+                "outputs": len(outputs),
+                "attributes": attributes,
+            }
+            return [Node(origin, OnnxNode, fields)]
+        return []
+
+    def _missing(
+        self, op: str, are_constant: list[bool], outputs: int, attributes: dict[str, Any]
+    ) -> Iterator[str]:
+        from onnx import defs
+
+        function, most_outputs, since = TRANSLATIONS[op]
+        is_known = 0 < self._opset <= defs.onnx_opset_version() and defs.has(op, self._opset)
+        # An older opset will do if the op did not change between it and `since`.
+        if not is_known or defs.get_schema(op, max(since, self._opset)).since_version > self._opset:
+            yield f"opset {self._opset}"
+        if outputs > most_outputs:
+            yield f"{outputs} outputs"
+        if op == "Cast" and isinstance(target := attributes.get("to"), int):
+            dtype_name(target)
+        yield from missing_support(function, are_constant, attributes)
+
+    def _attribute(self, attribute: Any) -> Any:
+        match attribute.type:
+            case attribute.TENSOR:
+                return read_array(attribute.t, self._path)
+            case attribute.STRING:
+                return _text(attribute.s)
+            case attribute.INT | attribute.FLOAT:
+                return attribute.i if attribute.type == attribute.INT else attribute.f
+            case attribute.INTS | attribute.FLOATS:
+                return list(attribute.ints or attribute.floats)
+        raise Unsupported(f"the type of the attribute {brief(_text(attribute.name))}")
+
+
+def _op_name(node: Any) -> str:
+    return (
+        _text(node.op_type)
+        if node.domain in _DOMAINS
+        else f"{_text(node.domain)}.{_text(node.op_type)}"
+    )
+
+
+def _names(given: Any) -> list[str]:
+    """An optional one is left empty, and those at the end are dropped."""
+    names = list(map(_text, given))
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _constant(attributes: dict[str, Any]) -> Cached:
+    if len(attributes) == 1:
+        ((name, value),) = attributes.items()
+        if name in _CONSTANTS and not isinstance(value, str):
+            with suppress(ValueError, OverflowError):
+                return Cached(np.array(value, _CONSTANTS[name]))
+    raise Unsupported(f"Constant with {brief(list(attributes))}")
+
+
+def _in_order(nodes: Any, known: set[str]) -> list[tuple[int, Any]]:
+    """The file's order, unless it breaks the rule that a node follows those that it needs."""
+    givers = {name: at for at, node in enumerate(nodes) for name in _names(node.output) if name}
+    needs = {
+        at: [givers[name] for name in _names(node.input) if name in givers and name not in known]
+        for at, node in enumerate(nodes)
+    }
+    if all(earlier < at for at in needs for earlier in needs[at]):
+        return list(enumerate(nodes))
+    try:
+        return [(at, nodes[at]) for at in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        names = [_text(nodes[at].name) or _op_name(nodes[at]) for at in error.args[1]]
+        raise DataLoss(f"the graph has a cycle, through the nodes {brief(names)}") from None

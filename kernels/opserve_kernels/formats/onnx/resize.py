@@ -1,0 +1,66 @@
+"""Resize."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from opserve_kernels.formats.onnx.layers import Ints, formats, pairs_of
+from opserve_kernels.formats.onnx.node import Scope
+from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_schema.ops.arrays import resolve_axes
+from opserve_schema.ops.resize import Coordinates, Method, Resize, Rounding
+from opserve_schema.tensors.tensor import Operand
+
+
+@translates("Resize", since=11)
+def _resize(
+    g: Scope, x: Operand, roi: Given = None, scales: Given = None, sizes: Given = None, /, *,
+    antialias: int = 0, axes: Ints = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75, exclude_outside: int = 0, extrapolation_value: float = 0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Method = "nearest", nearest_mode: Rounding = "round_prefer_floor",
+) -> Operand:  # fmt: skip
+    named = resolve_axes(axes or range(x.ndim), x.shape)
+    old, coordinates = [x.shape[axis] for axis in named], coordinate_transformation_mode
+    new, factors = _resized(old, g.numbers(sizes), g.numbers(scales), keep_aspect_ratio_policy)
+    crops = (
+        pairs_of(g.numbers(roi), len(old))
+        if coordinates == "tf_crop_and_resize"
+        else [(0, 1)] * len(old)
+    )
+    by_axis: dict[int, Any] = {axis: (size, 1, (0, 1)) for axis, size in enumerate(x.shape)}
+    by_axis |= zip(named, zip(new, factors, crops, strict=True), strict=True)
+    changed = [axis for axis, size in enumerate(x.shape) if by_axis[axis] != (size, 1, (0, 1))]
+    if not changed:
+        return x
+    # Any axes may be resized. Those before and after them serve as the batch and the channels.
+    is_usual = 3 <= x.ndim <= 5 and changed[0] >= 2
+    first, end = (2, x.ndim) if is_usual else (changed[0], changed[-1] + 1)
+    batch, channels = math.prod(x.shape[:first]), math.prod(x.shape[end:])
+    size, scale, crop = map(list, zip(*(by_axis[axis] for axis in range(first, end)), strict=True))
+    # Since opset 19, the corners are those of the size before it was rounded.
+    is_rounded = bool(g.numbers(sizes)) and keep_aspect_ratio_policy == "stretch"
+    is_rounded |= coordinates == "align_corners" and g.opset < 19
+    y = g(
+        Resize, x if is_usual else g.reshape(x, batch, *x.shape[first:end], channels), size, mode,
+        coordinates=coordinates, rounding=nearest_mode, scales=None if is_rounded else scale,
+        data_format=formats(x)["data_format"] if is_usual else None, antialias=bool(antialias),
+        exclude_outside=bool(exclude_outside), cubic_coefficient=cubic_coeff_a,
+        crop=crop if coordinates == "tf_crop_and_resize" else None, fill=extrapolation_value,
+    )  # fmt: skip
+    return g.reshape(y, *(size for size, _, _ in by_axis.values()))
+
+
+def _resized(old: list[int], sizes: Any, scales: Any, policy: str) -> tuple[list[int], list[float]]:
+    """The new sizes, and the factors that they were rounded from."""
+    if not sizes:  # in float32, in which 10 × 0.7 is 7
+        return [
+            int(np.float32(s) * np.float32(n)) for s, n in zip(scales, old, strict=True)
+        ], scales
+    factors = [new / size for new, size in zip(sizes, old, strict=True)]
+    if policy == "stretch":
+        return sizes, factors
+    factor = min(factors) if policy == "not_larger" else max(factors)
+    return [int(factor * size + 0.5) for size in old], [factor] * len(old)

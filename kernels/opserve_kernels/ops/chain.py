@@ -1,0 +1,163 @@
+"""Functions of each element. A chain of them is one pass over memory.
+
+A block of the output stays in the L1 cache while each link of the chain takes its turn on it.
+Nothing is compiled for a particular chain.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.functions import vector_functions
+from opserve_kernels.codegen.jit import FLOAT_DTYPES
+from opserve_kernels.codegen.routine import Words, Worker, routine
+from opserve_kernels.codegen.threads import claim
+from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
+from opserve_kernels.ops.moving import broadcast_to
+from opserve_kernels.ops.sweep import (
+    Block,
+    Extent,
+    Sweep,
+    View,
+    blocks_of,
+    extent_of,
+    locate,
+    merge_axes,
+    plan_sweep,
+)
+from opserve_kernels.planner.draft import Action, Draft, Step
+from opserve_kernels.planner.plan import Run
+from opserve_kernels.planner.program import BYTE_WORK, Program
+from opserve_schema import budget
+from opserve_schema.ops.functions import FUNCTIONS, UNARY, Function
+from opserve_schema.ops.operands import FLOATS
+from opserve_schema.tensors.dtypes import SLICE, Array, Shape
+
+SO_FAR = -1
+"""In a link, the result of the link before it."""
+_BLOCK_BYTES = 1 << 13  # three such blocks fit the L1 cache
+_FEW_CHANNELS = 16
+# `where` is the sum of these two. Adding -0.0 changes no number.
+_HALVES_OF_WHERE = {
+    "if_set": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, x, -0.0)),
+    "if_clear": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, -0.0, x)),
+}
+LINKS = FUNCTIONS | _HALVES_OF_WHERE
+_ON_FLOATS = [name for name, function in LINKS.items() if FLOATS in function.kinds]
+
+
+class Link(NamedTuple):
+    """A function, and its arguments among the step's inputs. A unary one has the same twice."""
+
+    function: str
+    first: int
+    second: int
+
+
+@dataclass(frozen=True)
+class Chain(Action):
+    """Its inputs have the rank of its output, and broadcast."""
+
+    name = "elementwise"
+    links: tuple[Link, ...]
+
+    def permuted(self, order: Shape) -> "Chain":
+        return self
+
+    def expand(self, draft: Draft, step: Step) -> None:
+        """Repeats a value for each of a few channels along a row, so that vectors are full."""
+        shape, inputs = step.outputs[0].shape, []
+        for x in step.inputs:
+            row = (*x.shape[:-2], *shape[-2:])
+            is_narrow = x.ndim > 1 and 1 < x.shape[-1] < _FEW_CHANNELS
+            pays = is_narrow and math.prod(row) * _FEW_CHANNELS <= math.prod(shape)
+            inputs.append(broadcast_to(draft, x, row) if pays else x)
+        draft.add(self, inputs, step.outputs)
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (y,) = step.outputs
+        if y.dtype.kind != "f":
+            program.host(
+                partial(by_numpy, step, partial(FUNCTIONS[self.links[0].function].formula, np))
+            )
+            return
+        views = list(map(View.of, [*step.inputs, y]))  # so that SO_FAR names the output
+        axes, columns = merge_axes(y.shape, views), _BLOCK_BYTES // y.dtype.itemsize
+        rows = max(columns // axes[-1].size, 1) if axes else 1
+        sweep, tasks = plan_sweep(views, axes, (rows, columns))
+        functions, firsts, seconds = zip(*self.links, strict=True)
+        job = _Job(
+            sweep,
+            functions=[_ON_FLOATS.index(name) for name in functions],
+            firsts=[index % len(views) for index in firsts],
+            seconds=[index % len(views) for index in seconds],
+        )
+        program.call(_run_chain, y.dtype, job, tasks, BYTE_WORK * y.nbytes * len(self.links))
+
+
+@np.errstate(all="ignore")  # dividing an integer by zero gives zero
+def by_numpy(step: Step, function: Callable[..., Array], run: Run) -> None:
+    arrays = list(map(run.array, [*step.inputs, *step.outputs]))
+    modes: Any = [["readonly"]] * len(step.inputs) + [["writeonly"]]
+    flags: Any = ["external_loop", "buffered", "refs_ok"]
+    with np.nditer(arrays, flags, modes, buffersize=SLICE) as slices:
+        for *given, made in slices:
+            budget.spend()
+            made[...] = function(*given)
+
+
+def _pointer(v: Emitter, block: Block, row: Value, column: Value) -> Value:
+    return v.pointer(block.address + row * block.row_step + column * block.column_step)
+
+
+def _read(v: Emitter, block: Block, row: Value, column: Value, mask: Mask) -> Value:
+    pointer, value = _pointer(v, block, row, column), Variable(v.constant(0))
+    for broadcasts in v.cases(block.column_step.equals(0), [False, True]):
+        value.value = v.splat(pointer) if broadcasts else v.load(pointer, mask)
+    return value.value
+
+
+@emitted
+def _apply_link(
+    v: Emitter, floats: Value, code: Value, y: Block, first: Block, second: Block, extent: Extent
+) -> None:
+    """Writes one function of two blocks to `y`, which either may be. It stays inside them all.
+
+    Along a row, a block is dense, or it has no step and repeats one value.
+    """
+    functions = vector_functions(v)
+    with v.loop(extent.rows) as row, v.loop(extent.columns, v.lanes) as column:
+        mask = v.first(extent.columns - column)
+        result = Variable(x := _read(v, first, row, column, mask))
+        for index in v.cases(code, range(len(_ON_FLOATS))):
+            function = LINKS[name := _ON_FLOATS[index]]
+            others = [] if name in UNARY else [_read(v, second, row, column, mask)]
+            value = function.formula(functions, x, *others)
+            result.value = value.choose(v.constant(1), 0) if function.gives_bool else value
+        v.store(_pointer(v, y, row, column), result.value, mask)
+
+
+class _Job(NamedTuple):
+    sweep: Sweep
+    functions: Words
+    firsts: Words
+    seconds: Words
+
+
+@routine(*FLOAT_DTYPES)
+def _run_chain(job: _Job, worker: Worker) -> None:
+    sweep = job.sweep
+    task = claim(worker)
+    while task >= 0:
+        for block in blocks_of(sweep, task):
+            y, extent = locate(sweep, len(sweep.starts) - 1, block), extent_of(sweep, block)
+            for link in range(len(job.functions)):
+                first = locate(sweep, job.firsts[link], block)
+                second = locate(sweep, job.seconds[link], block)
+                _apply_link(sweep.floats, job.functions[link], y, first, second, extent)
+        task = claim(worker)
