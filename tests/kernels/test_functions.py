@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -21,6 +22,11 @@ REFERENCES = {
     "hard_swish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "erf": np.vectorize(math.erf),
     "neg": np.negative,
+    "softplus": lambda x: np.logaddexp(0, x),
+    "is_nan": np.isnan,
+    "truncated_div": lambda a, b: np.vectorize(_truncated, [a.dtype])(
+        a.astype(object), b.astype(object)
+    ),
     "round": np.rint,
     "sub": np.subtract,
     "mul": np.multiply,
@@ -30,26 +36,29 @@ REFERENCES = {
     "min": np.minimum,
     "prelu": lambda x, slope: np.where(x < 0, x * slope, x),
 }
+ON_FLOATS = [name for name, function in (UNARY | BINARY).items() if "f" in function.kinds]
 ODD = [0, -0.0, 0.5, 2.5, -3, 3, 6, np.inf, -np.inf, np.nan]
 
 
 def expected(name, *arguments):
     with np.errstate(all="ignore"):
         wide = [each.astype("f8") if each.dtype.kind == "f" else each for each in arguments]
-        return (REFERENCES.get(name) or getattr(np, name))(*wide).astype(arguments[0].dtype)
+        result = (REFERENCES.get(name) or getattr(np, name))(*wide)
+        return result if result.dtype == bool else result.astype(arguments[0].dtype)
+
+
+def _truncated(a, b):
+    return int(Fraction(a, b)) if b else 0
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_every_function(rng, guard, dtype):
     x = np.append(rng.normal(0, 3, 90), ODD).astype(dtype)
     tolerance = dict.fromkeys(["rtol", "atol"], 8 * np.finfo(dtype).eps)
-    for name in UNARY:
-        found = kernels.unary(guard(x), name)
-        assert found.dtype == dtype
-        np.testing.assert_allclose(found, expected(name, x), **tolerance, err_msg=name)
-    for name in BINARY:
-        found = kernels.binary(guard(x[:, None]), guard(x), name)
-        np.testing.assert_allclose(found, expected(name, x[:, None], x), **tolerance, err_msg=name)
+    for name in ON_FLOATS:
+        call, given = (kernels.unary, [x]) if name in UNARY else (kernels.binary, [x[:, None], x])
+        found, wanted = call(*map(guard, given), name), expected(name, *given)
+        np.testing.assert_allclose(found, wanted, **tolerance, err_msg=name, strict=True)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int64"])
@@ -57,7 +66,18 @@ def test_integers_are_exact_and_wrap(api, rng, dtype):
     x, other = random_tensor(rng, dtype, [5, 1]), random_tensor(rng, dtype, [7])
     for name in ("relu", "relu6", "abs", "neg"):
         assert_same(api.unary(x, name), expected(name, x))
-    for name in ("add", "sub", "mul", "max", "min", "prelu"):
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "max",
+        "min",
+        "prelu",
+        "mod",
+        "fmod",
+        "truncated_div",
+        "less",
+    ):
         assert_same(api.binary(x, other, name), expected(name, x, other))
 
 
@@ -80,7 +100,9 @@ def test_broadcasting(rng, guard):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_pad(rng, guard, dtype):
-    for mode, _ in itertools.product(["constant", "reflect", "symmetric", "edge"], range(6)):
+    for mode, _ in itertools.product(
+        ["constant", "reflect", "symmetric", "edge", "wrap"], range(6)
+    ):
         x = random_tensor(rng, dtype, rng.integers(1, 6, rng.integers(1, 4)))
         pads = rng.integers(0, np.array(x.shape)[:, None] + (mode != "reflect"), (x.ndim, 2))
         value = {"value": x.reshape(-1)[:1]} if mode == "constant" else {}

@@ -8,6 +8,10 @@ from opserve_schema.ops.functions import BINARY, UNARY
 from tests.plans import planned, step, step_by_step
 
 
+def of_floats(table):
+    return [name for name, row in table.items() if "f" in row.kinds and not row.gives_bool]
+
+
 class RandomGraph:
     """Tensors of four axes, which each step reads as either layout."""
 
@@ -19,7 +23,8 @@ class RandomGraph:
         self.shapes = {"x": shape}
         makers = [self.conv] * 4 + [self.binary] * 3 + [self.unary] * 3
         makers += [self.affine, self.pool, self.pad, self.transpose, self.concat, self.split]
-        makers += [self.reshape, self.cast]
+        makers += [self.reshape, self.cast, self.slice, self.gather, self.reduce, self.softmax]
+        makers += [self.matmul, self.conv_transpose, self.resize, self.layer_norm]
         for number in range(rng.integers(3, 14)):
             source = self.pick(list(self.shapes)[-1:] * 9 + list(self.shapes))
             op, fields = self.pick(makers)(source, self.shapes[source])
@@ -68,12 +73,15 @@ class RandomGraph:
         return "pool", {"mode": mode, "window": 2, "padding": "SAME", "data_format": self.layout()}
 
     def unary(self, source, shape):
-        return "unary", {"function": self.pick(["relu", "relu6", self.pick(list(UNARY))])}
+        return "unary", {"function": self.pick(["relu", "relu6", self.pick(of_floats(UNARY))])}
 
     def binary(self, source, shape):
         broadcast = np.where(self.rng.random(4) < 0.5, shape, 1)[self.rng.integers(5) :]
         other = self.pick([self.same_shape(shape), self.values(broadcast)])
-        return "binary", {"other": other, "function": self.pick(["add", self.pick(list(BINARY))])}
+        return "binary", {
+            "other": other,
+            "function": self.pick(["add", self.pick(of_floats(BINARY))]),
+        }
 
     def affine(self, source, shape):
         axis = self.rng.integers(4)
@@ -95,6 +103,37 @@ class RandomGraph:
     def split(self, source, shape):
         axis = self.rng.integers(4)
         return "split", {"axis": axis, "sizes": [self.rng.integers(shape[axis] + 1), -1]}
+
+    def slice(self, source, shape):
+        axes = self.rng.permutation(4)[:2]
+        return "slice", {"starts": [-3, -1], "ends": [9, -9], "axes": axes, "steps": [2, -1]}
+
+    def gather(self, source, shape):
+        axis = self.rng.integers(4)
+        return "gather", {"indices": self.rng.integers(shape[axis], size=5), "axis": axis}
+
+    def reduce(self, source, shape):
+        axes = self.rng.permutation(4)[: self.rng.integers(3)]
+        return "reduce", {"function": self.pick(["max", "min"]), "axes": axes, "keep_dims": True}
+
+    def softmax(self, source, shape):
+        return "softmax", {"axis": self.rng.integers(4)}
+
+    def layer_norm(self, source, shape):
+        return "layer_norm", {"scale": self.values(shape[-1:]), "axis": self.rng.integers(4)}
+
+    def matmul(self, source, shape):
+        return "matmul", {"other": self.values((*shape[self.rng.integers(3) : 2], shape[-1], 5))}
+
+    def conv_transpose(self, source, shape):
+        layout = self.layout()
+        filter = self.values((*self.rng.integers(1, 4, 2), 3, shape[layout.index("C")]))
+        options = {"strides": self.pick([1, 2]), "data_format": layout, "filter_format": "HWIO"}
+        return "conv_transpose", {"filter": filter, **options}
+
+    def resize(self, source, shape):
+        options = {"method": self.pick(["nearest", "linear"]), "data_format": self.layout()}
+        return "resize", {"size": self.rng.integers(1, 9, 2), **options}
 
     def reshape(self, source, shape):
         return "reshape", {"shape": self.rng.permutation(shape)}

@@ -187,6 +187,12 @@ class Emitter:
             else:
                 self.builder.store(vector.raw, address, align=1)
 
+    def spilled(self, vector: Value) -> Value:
+        """A pointer to a copy of `vector` on the stack."""
+        slot = cgutils.alloca_once(self.builder, self._type)
+        self.builder.store(vector.raw, slot)
+        return self._value(self.builder.bitcast(slot, self._type.element.as_pointer()))
+
     def prefetch(self, place: Value) -> None:
         """Asks for the cache line at a pointer or an address. Any is safe."""
         convert = self.builder.inttoptr if place.raw.type == _I64 else self.builder.bitcast

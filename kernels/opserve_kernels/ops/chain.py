@@ -1,6 +1,6 @@
 """Functions of each element. A chain of them is one pass over memory.
 
-A block of the output stays in the L1 cache while each link of the chain takes its turn on it.
+A block stays in the L1 cache while each link of the chain takes its turn on it.
 Nothing is compiled for a particular chain.
 """
 
@@ -14,10 +14,10 @@ import numpy as np
 
 from opserve_kernels.codegen.emit import emitted
 from opserve_kernels.codegen.functions import vector_functions
-from opserve_kernels.codegen.jit import FLOAT_DTYPES
-from opserve_kernels.codegen.routine import Words, Worker, routine
-from opserve_kernels.codegen.threads import claim
-from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
+from opserve_kernels.codegen.jit import FLOAT_DTYPES, wide
+from opserve_kernels.codegen.routine import FloatsOut, Words, Worker, routine
+from opserve_kernels.codegen.threads import claim, own_part
+from opserve_kernels.codegen.vector import Emitter, Mask, Value
 from opserve_kernels.ops.moving import broadcast_to
 from opserve_kernels.ops.sweep import (
     Block,
@@ -32,7 +32,7 @@ from opserve_kernels.ops.sweep import (
 )
 from opserve_kernels.planner.draft import Action, Draft, Step
 from opserve_kernels.planner.plan import Run
-from opserve_kernels.planner.program import BYTE_WORK, Program
+from opserve_kernels.planner.program import BYTE_WORK, PerWorker, Program
 from opserve_schema import budget
 from opserve_schema.ops.functions import FUNCTIONS, UNARY, Function
 from opserve_schema.ops.operands import FLOATS
@@ -86,17 +86,14 @@ class Chain(Action):
                 partial(by_numpy, step, partial(FUNCTIONS[self.links[0].function].formula, np))
             )
             return
-        views = list(map(View.of, [*step.inputs, y]))  # so that SO_FAR names the output
+        views = list(map(View.of, [*step.inputs, y]))
         axes, columns = merge_axes(y.shape, views), _BLOCK_BYTES // y.dtype.itemsize
         rows = max(columns // axes[-1].size, 1) if axes else 1
         sweep, tasks = plan_sweep(views, axes, (rows, columns))
         functions, firsts, seconds = zip(*self.links, strict=True)
-        job = _Job(
-            sweep,
-            functions=[_ON_FLOATS.index(name) for name in functions],
-            firsts=[index % len(views) for index in firsts],
-            seconds=[index % len(views) for index in seconds],
-        )
+        codes = list(map(_ON_FLOATS.index, functions))
+        job = _Job(sweep, codes, firsts, seconds, PerWorker(y.dtype, math.prod(sweep.block)))
+        program.overwrite_one_of([x for x in step.inputs if x.shape == y.shape], y)
         program.call(_run_chain, y.dtype, job, tasks, BYTE_WORK * y.nbytes * len(self.links))
 
 
@@ -111,15 +108,11 @@ def by_numpy(step: Step, function: Callable[..., Array], run: Run) -> None:
             made[...] = function(*given)
 
 
-def _pointer(v: Emitter, block: Block, row: Value, column: Value) -> Value:
-    return v.pointer(block.address + row * block.row_step + column * block.column_step)
-
-
-def _read(v: Emitter, block: Block, row: Value, column: Value, mask: Mask) -> Value:
-    pointer, value = _pointer(v, block, row, column), Variable(v.constant(0))
-    for broadcasts in v.cases(block.column_step.equals(0), [False, True]):
-        value.value = v.splat(pointer) if broadcasts else v.load(pointer, mask)
-    return value.value
+def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value, Mask], Value]:
+    """A repeated value is first spread over a vector, so that the loop has no branch."""
+    start, repeats = v.pointer(block.address + row * block.row_step), block.column_step.equals(0)
+    start, step = repeats.choose(v.spilled(v.splat(start)), start), repeats.choose(v.integer(0), 1)
+    return lambda column, mask: v.load(start + column * step, mask)
 
 
 @emitted
@@ -131,15 +124,17 @@ def _apply_link(
     Along a row, a block is dense, or it has no step and repeats one value.
     """
     functions = vector_functions(v)
-    with v.loop(extent.rows) as row, v.loop(extent.columns, v.lanes) as column:
-        mask = v.first(extent.columns - column)
-        result = Variable(x := _read(v, first, row, column, mask))
+    with v.loop(extent.rows) as row:
+        readers = [_row_reader(v, block, row) for block in (first, second)]
+        target = v.pointer(y.address + row * y.row_step)
         for index in v.cases(code, range(len(_ON_FLOATS))):
             function = LINKS[name := _ON_FLOATS[index]]
-            others = [] if name in UNARY else [_read(v, second, row, column, mask)]
-            value = function.formula(functions, x, *others)
-            result.value = value.choose(v.constant(1), 0) if function.gives_bool else value
-        v.store(_pointer(v, y, row, column), result.value, mask)
+            with v.loop(extent.columns, v.lanes) as column:
+                mask = v.first(extent.columns - column)
+                arguments = [read(column, mask) for read in readers[: 1 if name in UNARY else 2]]
+                value = function.formula(functions, *arguments)
+                value = value.choose(v.constant(1), 0) if function.gives_bool else value
+                v.store(target + column, value, mask)
 
 
 class _Job(NamedTuple):
@@ -147,17 +142,26 @@ class _Job(NamedTuple):
     functions: Words
     firsts: Words
     seconds: Words
+    so_far: FloatsOut  # scratch, for a block
 
 
 @routine(*FLOAT_DTYPES)
 def _run_chain(job: _Job, worker: Worker) -> None:
-    sweep = job.sweep
+    """Only the last link writes the output, which may so take the place of an input."""
+    sweep, scratch, last = job.sweep, own_part(job.so_far, worker), len(job.functions) - 1
+    so_far = Block(wide(scratch.ctypes.data), sweep.block[1] * scratch.itemsize, scratch.itemsize)
     task = claim(worker)
     while task >= 0:
         for block in blocks_of(sweep, task):
-            y, extent = locate(sweep, len(sweep.starts) - 1, block), extent_of(sweep, block)
-            for link in range(len(job.functions)):
-                first = locate(sweep, job.firsts[link], block)
-                second = locate(sweep, job.seconds[link], block)
-                _apply_link(sweep.floats, job.functions[link], y, first, second, extent)
+            extent = extent_of(sweep, block)
+            for link in range(last + 1):
+                first, second = job.firsts[link], job.seconds[link]
+                _apply_link(
+                    scratch,
+                    job.functions[link],
+                    locate(sweep, len(sweep.starts) - 1, block) if link == last else so_far,
+                    so_far if first == SO_FAR else locate(sweep, first, block),
+                    so_far if second == SO_FAR else locate(sweep, second, block),
+                    extent,
+                )
         task = claim(worker)

@@ -51,6 +51,9 @@ class Program:
         self._tables: list[Array] = []
         self._roots: dict[Operand, Operand] = {}
         self._lifetimes: dict[Operand, Lifetime] = {}
+        self._borrowed = {*draft.inputs, *draft.results, *draft.keys}
+        """Tensors whose bytes are also someone else's."""
+        self._last_readers = {x: at for at, s in enumerate(draft.steps, 1) for x in s.inputs}
         self._head = Operand(np.dtype(np.uint8), ())  # the start of the arena, where jobs go
         self._longest_job = self._team = self._unbroken_work = 0
 
@@ -80,6 +83,14 @@ class Program:
     def alias(self, output: Operand, input: Operand) -> None:
         """Says that `output` is the very bytes of `input`."""
         self._roots[output] = self._root(input)
+        self._borrowed |= {output, input}
+
+    def overwrite_one_of(self, inputs: list[Operand], output: Operand) -> None:
+        """Lets `output` take the bytes of an input that dies here, as those are in the cache."""
+        for x in inputs:
+            if x not in self._borrowed and self._last_readers[x] == len(self._starts):
+                self._roots[output] = self._root(x)
+                return
 
     def _root(self, operand: Operand) -> Operand:
         return self._roots.get(operand, operand)

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from opserve_schema.ops.operands import BOOLS, FLOATS, INTEGERS, NUMBERS, ORDERED
+from opserve_schema.ops.operands import BOOLS, EVERY_KIND, FLOATS, INTEGERS, NUMBERS
 
 
 class Function(NamedTuple):
@@ -65,7 +65,7 @@ BINARY = {
     "fmod": Function(NUMBERS, lambda m, a, b: m.fmod(a, b)),
     "mod": Function(INTEGERS, lambda m, a, b: a % b),
     "truncated_div": Function(INTEGERS, lambda m, a, b: (a - m.fmod(a, b)) // b),
-    "equal": Function(ORDERED, lambda m, a, b: m.equal(a, b), gives_bool=True),
+    "equal": Function(EVERY_KIND, lambda m, a, b: m.equal(a, b), gives_bool=True),
     "less": Function(NUMBERS, lambda m, a, b: a < b, gives_bool=True),
     "greater": Function(NUMBERS, lambda m, a, b: a > b, gives_bool=True),
     "less_equal": Function(NUMBERS, lambda m, a, b: (a < b) | m.equal(a, b), gives_bool=True),
