@@ -1,0 +1,39 @@
+"""ONNX Runtime and OpenVINO on one thread in float32, each as a call from an array to a list.
+
+Each is imported only when used, so that a process can measure one alone.
+"""
+
+import os
+import sys
+
+# Both report usage to their makers unless stopped before they are imported.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+sys.modules["openvino_telemetry"] = None  # OpenVINO then falls back on a stub of its own
+
+
+def onnx_runtime(path, shape=None):
+    """With a `shape`, the sizes that the file names are fixed, and more can be folded."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 3
+    if shape:
+        for name, size in zip(("batch", "channels", "height", "width"), shape, strict=True):
+            options.add_free_dimension_override_by_name(name, size)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda x: session.run(None, {name: x})
+
+
+def openvino(path, shape):
+    """Compiled for one shape, which is its fastest. It would choose bfloat16 if allowed."""
+    import openvino
+
+    core = openvino.Core()
+    model = core.read_model(path)
+    model.reshape(list(shape))
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
