@@ -71,7 +71,7 @@ def page(shape: Shape) -> np.ndarray:
 
 
 def sample(name: str, shape: Shape) -> np.ndarray:
-    return page(shape) if name.startswith("ppocr") else picture(shape)
+    return page(shape) if name == "ppocr_det" else picture(shape)
 
 
 def torchvision_models():

@@ -11,17 +11,24 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino_telemetry"] = None  # OpenVINO then falls back on a stub of its own
 
 
+def with_fixed_input(path, shape):
+    import onnx
+
+    model = onnx.load(path)
+    for axis, size in zip(model.graph.input[0].type.tensor_type.shape.dim, shape, strict=True):
+        axis.dim_value = size
+    return model.SerializeToString()
+
+
 def onnx_runtime(path, shape=None):
-    """With a `shape`, the sizes that the file names are fixed, and more can be folded."""
+    """With a `shape` it takes no other, and can fold more."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3
-    if shape:
-        for name, size in zip(("batch", "channels", "height", "width"), shape, strict=True):
-            options.add_free_dimension_override_by_name(name, size)
-    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    model = with_fixed_input(path, shape) if shape else path
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda x: session.run(None, {name: x})
 
