@@ -13,6 +13,9 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from opserve_app.cli.escapes import printable
+from opserve_app.cli.run import STANDARD_OUTPUT, run
+
 app = typer.Typer(
     help="TensorFlow's and Paddle's core ops, without the frameworks.",
     no_args_is_help=True,
@@ -61,12 +64,28 @@ def serve(context: typer.Context) -> None:
     main.serve(settings)
 
 
-@app.command()
-def inspect(files: Files, as_json: AsJson = False, salvage: Salvage = False) -> None:
-    """Show what is in TFRecord files, and a spec that parses them."""
-    from opserve_app.cli import terminal
-    from opserve_kernels import inspect_tfrecord
+app.command()(run)
 
+
+@app.command()
+def inspect(
+    files: Annotated[list[str], typer.Argument(help="A model, or TFRecord files or globs.")],
+    as_json: AsJson = False,
+    salvage: Salvage = False,
+) -> None:
+    """Show what is in a model, or in TFRecord files with a spec that parses them."""
+    from opserve_app.cli import models, terminal
+    from opserve_kernels import inspect_tfrecord
+    from opserve_kernels.records.tfrecord.read import find_files
+    from opserve_kernels.scoring.outline import is_model, outline
+    from opserve_schema.errors import InvalidArgument
+
+    paths = find_files(files)
+    if model := next(filter(is_model, paths), None):
+        if len(paths) > 1:
+            raise InvalidArgument(f"{model} is named like a model, which is inspected alone")
+        (terminal.print_json if as_json else models.print_outline)(outline(model))
+        return
     with terminal.progress_over(files) as progress:
         report = inspect_tfrecord(files, salvage=salvage, progress=progress)
     if as_json:
@@ -114,7 +133,7 @@ def convert(
     from opserve_schema.records.tfrecord import ConvertOptions
 
     asked = ConvertOptions(format or "jsonl", _keys(features), offset, limit, salvage)
-    if output in (Path("-"), Path("/dev/stdout")):
+    if output in STANDARD_OUTPUT:
         done = Converter(files, asked).write(sys.stdout.buffer)
     else:
         with terminal.progress_over(files) as progress:
@@ -203,5 +222,5 @@ def main() -> None:
 
 
 def _fail(message: str, code: int) -> None:
-    print(f"opserve: {message}", file=sys.stderr)
+    print("opserve:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
     sys.exit(code)

@@ -18,15 +18,21 @@ _BARS = " ▁▂▃▄▅▆▇█"
 _KINDS = {"example": "Examples", "sequence_example": "SequenceExamples", "other": "not Examples"}
 
 
+def progress_bar(*columns: progress.ProgressColumn, hidden: bool = False) -> progress.Progress:
+    """It shows on a terminal only, and leaves standard output alone."""
+    console = Console(stderr=True)
+    disable = hidden or not console.is_terminal
+    return progress.Progress(
+        *columns, console=console, transient=True, disable=disable, redirect_stdout=False
+    )
+
+
 @contextmanager
 def progress_over(files: list[str]) -> Iterator[Callable[[int], None]]:
-    """A bar over the files' bytes, on a terminal only."""
+    """A bar over the files' bytes."""
     total = sum(path.stat().st_size for path in find_files(files))
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    console = Console(stderr=True)
-    with progress.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with progress_bar(*columns) as bar:
         task = bar.add_task("", total=total or None)
         # A conversion may read its files twice.
         yield lambda size: bar.update(task, completed=(bar.tasks[0].completed + size) % (total + 1))

@@ -22,6 +22,7 @@ from opserve_schema.tensors import forms
 from opserve_schema.tensors.dtypes import Array, Shape
 from opserve_schema.tensors.tensor import read_integer, read_integers
 
+CHANNELS = {1: "grey", 3: "RGB", 4: "RGBA"}
 _ONE_RED_PIXEL = "Qk0eAAAAAAAAABoAAAAMAAAAAQABAAEAGAAAAP8A"
 
 
@@ -32,7 +33,7 @@ def _read_size(given: Any) -> Shape:
 
 
 def _read_channels(given: Any) -> int:
-    if (channels := read_integer(given)) not in (1, 3, 4):
+    if (channels := read_integer(given)) not in CHANNELS:
         raise InvalidArgument(f"must be 1 (grey), 3 (RGB) or 4 (RGBA), got {channels}")
     return channels
 

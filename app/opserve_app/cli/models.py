@@ -1,0 +1,100 @@
+"""What the command line prints about models and their results."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Self
+
+from rich import progress
+
+from opserve_app.cli.escapes import printable
+from opserve_app.cli.terminal import progress_bar
+from opserve_kernels.graphs.profile import Profile
+from opserve_kernels.scoring.outline import Outline
+from opserve_kernels.scoring.score import Scored
+from opserve_kernels.scoring.summary import Summary, TensorSummary, shown
+
+
+class ScoringBar:
+    """Shows progress, and counts the rows."""
+
+    def __init__(self, hidden: bool) -> None:
+        columns = progress.BarColumn(), progress.TaskProgressColumn()
+        ending = progress.TimeRemainingColumn(), progress.TextColumn("{task.description}")
+        self._bar = progress_bar(*columns, *ending, hidden=hidden)
+        self._task = self._bar.add_task("", total=1)
+        self.rows = 0
+
+    def __enter__(self) -> Self:
+        self._bar.__enter__()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._bar.__exit__(None, None, None)
+
+    def show(self, label: str, share: float) -> None:
+        self._bar.update(self._task, description=label, completed=share)
+
+    def following(self, results: Iterable[Scored]) -> Iterator[Scored]:
+        for scored in results:
+            if not self.rows:
+                self._bar.reset(self._task)  # so that an earlier pass does not skew the time left
+            self.rows += scored.batch.rows
+            self.show(_counted(self.rows, "row"), scored.batch.share_done)
+            yield scored
+
+
+def note(text: str) -> None:
+    print(f"note: {printable(text)}", file=sys.stderr)
+
+
+def print_written(rows: int, output: Path) -> None:
+    print(f"Wrote {_counted(rows, 'row')} to {printable(str(output))}", file=sys.stderr)
+
+
+def print_profile(profile: Profile, file: IO[str]) -> None:
+    steps = [replace(step, names=tuple(map(printable, step.names))) for step in profile.steps]
+    print("", replace(profile, steps=steps), sep="\n", file=file)
+
+
+def print_outline(outline: Outline) -> None:
+    for title, types in (("inputs", outline.inputs), ("outputs", outline.outputs)):
+        _section(title, [(name, str(kind or "unknown")) for name, kind in types.items()])
+    _section("ops", [(op, f"{count:,}") for op, count in outline.ops.items()])
+    if weights := outline.weights:
+        counts = _counted(weights.values, "value"), _counted(weights.tensors, "tensor")
+        _section("weights", [(" in ".join(counts) + f", {weights.bytes:,} bytes",)])
+    if outline.unsupported:
+        _section("unsupported", [(problem,) for problem in outline.unsupported])
+
+
+def print_summary(summary: Summary) -> None:
+    for index, row in enumerate(summary.first_rows):
+        if row:
+            _section(f"row {index}", list(row.items()))
+    tensors = [(name, str(each.kind), _range(each)) for name, each in summary.tensors.items()]
+    _section(f"{_counted(summary.rows, 'row')} in all", tensors)
+
+
+def _range(tensor: TensorSummary) -> str:
+    parts = []
+    if tensor.finite:
+        mean = tensor.total / tensor.finite
+        parts.append(f"{shown(tensor.least)} to {shown(tensor.most)}, mean {shown(mean)}")
+    if tensor.not_finite:
+        parts.append(f"{tensor.not_finite:,} not finite")
+    return ", ".join(parts)
+
+
+def _section(title: str, rows: Sequence[Sequence[str]]) -> None:
+    """Lines are never cut or wrapped, so that a name can be copied."""
+    cells = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    print(title)
+    for row in cells:
+        print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

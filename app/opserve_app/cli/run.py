@@ -1,0 +1,166 @@
+"""`opserve run`: its options, and where its results go."""
+
+import sys
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+Number = TypeVar("Number", int, float)
+STANDARD_OUTPUT = (Path("-"), Path("/dev/stdout"))
+
+
+def _for_images(flag: str, help: str, metavar: str | None = None) -> Any:
+    return typer.Option(flag, help=help, metavar=metavar, rich_help_panel="Images")
+
+
+def run(
+    model: Annotated[Path, typer.Argument(help="An .onnx file, or a saved pipeline.")],
+    inputs: Annotated[
+        list[str],
+        typer.Argument(help=".npy, .npz, images or TFRecord files: paths, globs or INPUT=FILE."),
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help=".npz, .jsonl, .parquet or .h; - prints JSONL."),
+    ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY", help="Carry a feature along. NEW=KEY renames it."),
+    ] = None,
+    feature: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=KEY", help="An input's key, where that is not its name."),
+    ] = None,
+    tensor: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Give this tensor in place of the outputs."),
+    ] = None,
+    all_tensors: Annotated[
+        bool, typer.Option("--all-tensors", help="Give every tensor that the file names.")
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each step on the first batch.")
+    ] = False,
+    batch_size: Annotated[int | None, typer.Option(min=1, help="Rows in one run.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, help="The most CPUs to use.")] = None,
+    algorithm: Annotated[
+        Literal["fast", "direct"], typer.Option(help="fast may change the last digits.")
+    ] = "fast",
+    salvage: Annotated[
+        bool, typer.Option("--salvage", help="Score the records before any damage.")
+    ] = False,
+    size: Annotated[
+        str | None, _for_images("--size", "Where the model leaves it free.", "HEIGHT,WIDTH")
+    ] = None,
+    fit: Annotated[
+        Literal["stretch", "crop"] | None, _for_images("--fit", "stretch by default.")
+    ] = None,
+    layout: Annotated[
+        Literal["NCHW", "NHWC"] | None, _for_images("--layout", "Where the shape leaves doubt.")
+    ] = None,
+    scale: Annotated[
+        str | None, _for_images("--scale", "Multiplies pixels first. 1/255 by default.", "NUMBER")
+    ] = None,
+    mean: Annotated[str | None, _for_images("--mean", "Is then subtracted.", "R,G,B")] = None,
+    std: Annotated[str | None, _for_images("--std", "Then divides them.", "R,G,B")] = None,
+    bgr: Annotated[bool, _for_images("--bgr", "Blue first, also in --mean and --std.")] = False,
+    upright: Annotated[bool, _for_images("--upright", "Turn photos as EXIF says.")] = False,
+) -> None:
+    """Run a model on arrays, images or TFRecord files."""
+    from opserve_app.cli import models
+    from opserve_host.outputs import compression_for, finished_file
+    from opserve_kernels import load_model
+    from opserve_kernels.codegen.threads import at_most, set_size
+    from opserve_kernels.scoring import outline, sources, writers
+    from opserve_kernels.scoring.batches import Feeding
+    from opserve_kernels.scoring.pixels import ImageOptions
+    from opserve_kernels.scoring.score import Scorer
+    from opserve_kernels.scoring.summary import summarize
+    from opserve_schema.errors import InvalidArgument
+
+    prints_rows = output in STANDARD_OUTPUT
+    write = writers.writer_for(output) if output and not prints_rows else writers.write_jsonl
+    if tensor and all_tensors:
+        raise InvalidArgument("cannot go with --all-tensors", "--tensor")
+    sides = _numbers("--size", size and size.replace("x", ","), _positive, most=2)
+    (factor,) = _numbers("--scale", scale, _real, most=1) or (None,)
+    images = ImageOptions(
+        size=sides and (sides[0], sides[-1]),
+        fit=fit,
+        layout=layout,
+        scale=factor,
+        mean=_numbers("--mean", mean, _real),
+        std=_numbers("--std", std, _real),
+        bgr=bgr or None,
+        upright=upright or None,
+    )
+    set_size(at_most(threads))
+    loaded = load_model(model, algorithm)
+    files = sources.find_inputs(inputs, loaded.inputs)
+    names = outline.every_tensor(loaded) if all_tensors else tensor or list(loaded.outputs)
+    scorer = Scorer(loaded, names, with_inputs=all_tensors)
+    lone_input = next(iter(loaded.inputs)) if len(loaded.inputs) == 1 else None
+    features = _pairs("--feature", feature or [], lone_input)
+    kept = _pairs("--keep", [key for keys in keep or [] for key in keys.split(",")])
+
+    with models.ScoringBar(hidden=prints_rows and sys.stdout.isatty()) as bar:
+        feeding = Feeding(batch_size, features, kept, images, salvage, models.note, bar.show)
+        results = bar.following(scorer.each(sources.jobs_for(files, loaded._definition, feeding)))
+        if not output:
+            summary = summarize(results)
+        elif prints_rows:
+            write(results, sys.stdout.buffer)
+        else:
+            read = [model, *(given.path for given in files)]
+            with finished_file(output, compression_for(output), read) as sink:
+                write(results, sink)
+    if not output:
+        models.print_summary(summary)
+    elif not prints_rows:
+        models.print_written(bar.rows, output)
+    if profile:
+        models.print_profile(scorer.profile(), sys.stderr if prints_rows else sys.stdout)
+
+
+def _positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError
+    return number
+
+
+def _real(text: str) -> float:
+    """Also reads 1/255, and refuses nan and inf."""
+    return float(Fraction(text))
+
+
+def _numbers(
+    option: str, text: str | None, read: Callable[[str], Number], most: int = 4
+) -> tuple[Number, ...] | None:
+    from opserve_schema.errors import InvalidArgument, brief
+
+    if text is None:
+        return None
+    try:
+        numbers = tuple(map(read, text.strip("[]()").split(",")))
+    except (ValueError, ArithmeticError):
+        numbers = ()
+    if not 1 <= len(numbers) <= most:
+        noun = "positive whole number" if read is _positive else "number"
+        more = f", or up to {most} between commas" if most > 1 else ""
+        raise InvalidArgument(f"must be a {noun}{more}, got {brief(text)}", option)
+    return numbers
+
+
+def _pairs(option: str, texts: list[str], default: str | None = None) -> dict[str, str]:
+    """Reads NAME=KEY. A lone KEY is for the name `default`, or without one for its namesake."""
+    from opserve_schema.errors import InvalidArgument, brief
+
+    pairs: dict[str, str] = {}
+    for text in texts:
+        name, key = text.split("=", 1) if "=" in text else (default or text, text)
+        if pairs.setdefault(name, key) != key:
+            raise InvalidArgument(f"gives {brief(name)} two keys", option)
+    return pairs

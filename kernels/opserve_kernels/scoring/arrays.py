@@ -1,0 +1,134 @@
+"""NumPy's files as batches. Their arrays go to the model as they are."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+from numpy.lib.npyio import NpzFile
+
+from opserve_kernels.scoring import images
+from opserve_kernels.scoring.batches import Batch, Column, Feeding, Job, Types, blaming, fixed_rows
+from opserve_schema.errors import DataLoss, InvalidArgument, brief, not_one_of, within
+from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.tensor import as_array
+
+SUFFIXES = (".npy", ".npz")
+_DAMAGE = (ValueError, EOFError, OverflowError, MemoryError, TokenError, BadZipFile, zlib.error)
+
+
+class Given(NamedTuple):
+    """A file, and the input that it was given for, if any."""
+
+    path: Path
+    input: str | None
+
+
+def array_jobs(files: list[Given], types: Types, feeding: Feeding) -> Iterator[Job]:
+    """Files that each hold all inputs run in turn. Others make one set of inputs together."""
+    keys = {name: feeding.features.get(name, name) for name in types}
+    if len(types) > 1 and any(given.input or not _is_npz(given.path) for given in files):
+        arrays = _together(files, keys, types, feeding)
+        yield from _jobs(", ".join(str(given.path) for given in files), arrays, types, feeding)
+        return
+    feeding.images.refuse_unless_decoding([])
+    for index, (path, _) in enumerate(files):
+        arrays = _load(path)
+        if len(arrays) == len(types) == 1 and not (feeding.features and _is_npz(path)):
+            arrays |= dict.fromkeys(keys.values(), *arrays.values())
+        yield from _jobs(str(path), arrays, types, feeding, index, len(files))
+
+
+def _is_npz(path: Path) -> bool:
+    return path.suffix.lower() == ".npz"
+
+
+def _load(path: Path) -> dict[str, Array]:
+    """A `.npy` is mapped, so it is read as it is needed. Neither kind may hold a pickle."""
+    try:
+        if not _is_npz(path):
+            return {path.stem: np.asarray(np.lib.format.open_memmap(path, "r"))}
+        with path.open("rb") as file, NpzFile(file) as archive:
+            return {key: np.asarray(array) for key, array in archive.items()}
+    except _DAMAGE as error:
+        raise DataLoss(f"cannot be read as NumPy's {path.suffix}: {error}", str(path)) from None
+
+
+def _together(
+    files: list[Given], keys: Mapping[str, str], types: Types, feeding: Feeding
+) -> dict[str, Array]:
+    """Each file serves the input that it was given for or is named after, or else the next one."""
+    names = [name or (path.stem if path.stem in types else None) for path, name in files]
+    if len(files) != len(types) or len(set(filter(None, names))) != len(list(filter(None, names))):
+        raise InvalidArgument(
+            f"the model takes {brief(list(types))}; give one file for each, as NAME=FILE, "
+            "or .npz files that hold them all"
+        )
+    unclaimed = (name for name in types if name not in names)
+    arrays, decoders = {}, []
+    for (path, _), claimed in zip(files, names, strict=True):
+        name = next(unclaimed) if claimed is None else claimed
+        if claimed is None:
+            feeding.note(f"{brief(name)} takes {path}, by its place")
+        if path.suffix.lower() in images.SUFFIXES:
+            feed = images.ImageFeed(name, types[name], feeding)
+            arrays[keys[name]] = feed.read([path])
+            decoders.append(feed.pixels)
+            continue
+        found = _load(path)
+        with blaming(path):
+            arrays[keys[name]] = _pick(found, next(iter(found)) if len(found) == 1 else keys[name])
+    feeding.images.refuse_unless_decoding(decoders)
+    return arrays
+
+
+def _pick(arrays: Mapping[str, Array], key: str) -> Array:
+    if key not in arrays:
+        raise not_one_of(key, arrays)
+    return arrays[key]
+
+
+def _jobs(
+    place: str,
+    arrays: Mapping[str, Array],
+    types: Types,
+    feeding: Feeding,
+    index: int = 0,
+    count: int = 1,
+) -> Iterator[Job]:
+    """The batches of one set of inputs, which is number `index` of `count`."""
+    with blaming(place):
+        inputs = {name: _pick(arrays, feeding.features.get(name, name)) for name in types}
+        kept = {name: as_array(_pick(arrays, key)) for name, key in feeding.keep.items()}
+        rows = len(np.atleast_1d(next(iter(inputs.values()))))
+        size = feeding.batch_size or _exported_size(types, rows, feeding) or rows
+        for name, array in (kept | inputs if size < rows else kept).items():
+            if array.shape[:1] != (rows,):
+                raise InvalidArgument(f"{brief(name)} is {list(array.shape)}, not {rows} rows")
+
+    def batch(start: int) -> Batch:
+        part = slice(start, start + size) if size < rows else ...
+        checked = {}
+        for name, kind in types.items():
+            with blaming(place), within(brief(name)):
+                checked[name] = kind.read(inputs[name][part])
+        columns: dict[str, Column] = {name: array[part] for name, array in kept.items()}
+        stop = min(start + size, rows)
+        share = (index + stop / max(rows, 1)) / count
+        return Batch(stop - start, checked, columns, lambda at: f"{place}: row {start + at}", share)
+
+    for start in range(0, max(rows, 1), max(size, 1)):
+        yield partial(batch, start)
+
+
+def _exported_size(types: Types, rows: int, feeding: Feeding) -> int | None:
+    """A model's fixed batch size, if the rows are several such batches."""
+    size = fixed_rows(list(types.values())[:1])
+    if not size or rows <= size or rows % size:
+        return None
+    feeding.note(f"the model takes {size} of the {rows:,} rows at a time")
+    return size

@@ -1,0 +1,49 @@
+"""Image files as batches, with a row for each file."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from opserve_kernels.scoring.batches import Batch, Feeding, Job, Types, batch_size_for
+from opserve_kernels.scoring.pixels import Pixels
+from opserve_schema.errors import InvalidArgument, brief
+from opserve_schema.saved import TensorType
+from opserve_schema.tensors.dtypes import BYTES, Array
+
+SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif")
+
+
+class ImageFeed:
+    """Gives files to an input: whole if that takes bytes, and else decoded."""
+
+    def __init__(self, name: str, kind: TensorType, feeding: Feeding) -> None:
+        self.pixels = None if kind.dtype == BYTES else Pixels(name, kind, feeding.images)
+        self.kind = self.pixels.kind if self.pixels else kind
+        if self.pixels:
+            feeding.note(f"{brief(name)} takes {self.pixels}")
+
+    def read(self, paths: list[Path]) -> Array:
+        files = np.fromiter(map(Path.read_bytes, paths), BYTES, len(paths))
+        return self.pixels(files, lambda row: str(paths[row])) if self.pixels else files
+
+
+def image_jobs(paths: list[Path], types: Types, feeding: Feeding) -> Iterator[Job]:
+    """For a model with one input."""
+    for option, given in (("--keep", feeding.keep), ("--feature", feeding.features)):
+        if given:
+            raise InvalidArgument("names a key, and images have none", option)
+    ((name, kind),) = types.items()
+    feed = ImageFeed(name, kind, feeding)
+    feeding.images.refuse_unless_decoding([feed.pixels])
+
+    def batch(files: list[Path], share_done: float) -> Batch:
+        names = [os.fsencode(path).decode(errors="backslashreplace") for path in files]
+        inputs = {name: feed.read(files)}
+        return Batch(len(files), inputs, {"file": np.array(names)}, names.__getitem__, share_done)
+
+    size = batch_size_for([feed.kind], feeding.batch_size)
+    for at in range(0, len(paths), size):
+        yield partial(batch, paths[at : at + size], min((at + size) / len(paths), 1))

@@ -1,0 +1,71 @@
+"""What a model file holds, as far as that can be told even when it cannot run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from opserve_kernels.formats.definition import Definition
+from opserve_kernels.formats.files import _READERS, read_model
+from opserve_kernels.graphs.model import Model
+from opserve_kernels.graphs.references import references_of
+from opserve_kernels.records.tfrecord.compression import HEAD_BYTES, compression_of
+from opserve_kernels.records.tfrecord.frames import starts_with_header
+from opserve_schema.errors import InvalidArgument
+from opserve_schema.saved import TensorType
+from opserve_schema.tensors.dtypes import content_size
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: int
+    values: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Outline:
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType | None]
+    ops: dict[str, int]
+    """The commonest first, as the file calls them."""
+    weights: Weights | None
+    """None where reading stopped short of them."""
+    unsupported: list[str]
+
+
+def is_model(path: Path) -> bool:
+    """A TFRecord file may have any name, so the suffix alone does not decide."""
+    if path.suffix.lower() not in _READERS or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    return not starts_with_header(head) and compression_of(head) == "none"
+
+
+def outline(path: Path) -> Outline:
+    definition = read_model(path)
+    outputs = {name: definition.declared.get(name) for name in definition.outputs}
+    problems = list(definition.unsupported)
+    if not problems:
+        try:
+            outputs = Model(definition).outputs
+        except InvalidArgument as error:
+            problems.append(error)
+    ops, weights = dict(definition.ops.most_common()), _weights(definition)
+    return Outline(definition.inputs, outputs, ops, weights, list(map(str, problems)))
+
+
+def _weights(definition: Definition) -> Weights | None:
+    if definition.unsupported and not definition.weights:
+        return None
+    arrays = {id(weight.array): weight.array for weight in definition.weights}.values()
+    return Weights(len(arrays), sum(each.size for each in arrays), sum(map(content_size, arrays)))
+
+
+def every_tensor(model: Model) -> list[str]:
+    """In order, all that the file names and the model computes."""
+    definition = model._definition
+    names = model.tensors
+    if not definition.tensors:  # a saved pipeline, whose names are its references
+        read = (each for node in definition.nodes for each in references_of(node))
+        names = [each for each in read if ":" not in each.partition("/")[0]]
+    return [name for name in dict.fromkeys([*names, *model.outputs]) if name not in model.inputs]

@@ -1,0 +1,136 @@
+"""Image files as the numbers that a model's input takes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from opserve_kernels.ops.images import decode_image
+from opserve_schema.errors import InvalidArgument, OpserveError, brief
+from opserve_schema.ops.images import CHANNELS, DecodeImage
+from opserve_schema.saved import TensorType
+from opserve_schema.tensors.dtypes import Array
+
+Layout = Literal["NCHW", "NHWC"]
+_SCALING = ("scale", "mean", "std")
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """Each is None unless it was given."""
+
+    size: tuple[int, ...] | None = None
+    fit: Literal["stretch", "crop"] | None = None
+    layout: Layout | None = None
+    scale: float | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+    bgr: bool | None = None
+    upright: bool | None = None
+
+    def refuse(self, reason: str, names: Iterable[str] | None = None) -> None:
+        """An option that would do nothing is a mistake."""
+        for name in names or vars(self):
+            if getattr(self, name) is not None:
+                raise InvalidArgument(f"would do nothing, as {reason}", f"--{name}")
+
+    def refuse_unless_decoding(self, feeds: Iterable[object]) -> None:
+        if not any(isinstance(feed, Pixels) for feed in feeds):
+            self.refuse("no input takes pixels from an image file")
+
+
+def takes_pixels(kind: TensorType) -> bool:
+    return len(kind.shape) == 4 and (kind.dtype.kind == "f" or kind.dtype == np.uint8)
+
+
+class Pixels:
+    """Decodes images for one input. `str` of it says what is done to them."""
+
+    def __init__(self, name: str, kind: TensorType, options: ImageOptions) -> None:
+        self._options, self._input = options, f"the input {brief(name)} is {kind}"
+        if not takes_pixels(kind):
+            raise InvalidArgument(
+                f"{self._input}, but images need bytes, or four axes of floats or uint8"
+            )
+        self._layout = options.layout or self._only_layout(kind)
+        sizes = dict(zip(self._layout, kind.shape, strict=True))
+        self._channels = sizes["C"] or 3
+        if self._channels not in CHANNELS:
+            raise InvalidArgument(f"{self._input}: no image has {sizes['C']} channels", "--layout")
+        self._size = self._settled_size(sizes["H"], sizes["W"])
+        sizes |= dict(zip("HW", self._size or (), strict=False), C=self._channels)
+        self.kind = TensorType(kind.dtype, tuple(sizes.values()))
+        if not self._size:
+            options.refuse("images keep their size without --size", ["fit"])
+        if self._channels != 3:
+            options.refuse(self._input, ["bgr"])
+        if kind.dtype == np.uint8:
+            options.refuse(self._input, _SCALING)
+        self._scale = 1 / 255 if options.scale is None else options.scale
+        self._mean = self._per_channel("--mean", options.mean or (0,))
+        self._std = self._per_channel("--std", options.std or (1,))
+        if not self._std.all():
+            raise InvalidArgument("cannot be 0", "--std")
+
+    def _only_layout(self, kind: TensorType) -> Layout:
+        first, last = (kind.shape[axis] in CHANNELS for axis in (1, 3))
+        if first == last:
+            raise InvalidArgument(
+                f"is required, as {self._input}, which does not show where the channels are",
+                "--layout",
+            )
+        return "NCHW" if first else "NHWC"
+
+    def _settled_size(self, height: int | None, width: int | None) -> tuple[int, ...] | None:
+        if asked := self._options.size:
+            if len(asked) != 2 or height not in (None, asked[0]) or width not in (None, asked[1]):
+                raise InvalidArgument(f"must be a height and width, and {self._input}", "--size")
+            return asked
+        if height and width:
+            return height, width
+        if height or width:
+            raise InvalidArgument(f"is required, as {self._input}, with one side free", "--size")
+        return None
+
+    def _per_channel(self, option: str, values: tuple[float, ...]) -> Array:
+        if len(values) not in (1, self._channels):
+            raise InvalidArgument(f"has {len(values)} values, but {self._input}", option)
+        dtype = np.promote_types(self.kind.dtype, np.float32)
+        return np.array(values, dtype).reshape([-1 if axis == "C" else 1 for axis in self._layout])
+
+    def __str__(self) -> str:
+        colours = "BGR" if self._options.bgr else CHANNELS[self._channels]
+        fitted = "cropped" if self._options.fit == "crop" else "stretched"
+        size = f"{fitted} to {self._size[0]}×{self._size[1]}" if self._size else "at its own size"
+        scale = "/ 255" if self._options.scale is None else f"× {self._scale:g}"
+        mean, std = (",".join(map("{:g}".format, each.flat)) for each in (self._mean, self._std))
+        values = f"(pixel {scale} - mean) / std, with --mean {mean} --std {std}"
+        if self.kind.dtype == np.uint8:
+            values = "0 to 255"
+        return f"each image in {colours}, {size}, {self._layout}, as {values}"
+
+    def __call__(self, files: Array, name: Callable[[int], str]) -> Array:
+        images = [self._decoded(file, name, row) for row, file in enumerate(files)]
+        for row, image in enumerate(images):
+            if image.shape != images[0].shape:
+                raise InvalidArgument(
+                    f"is {list(image.shape[1:3])}, but its batch starts with an image of "
+                    f"{list(images[0].shape[1:3])}; give --size, or --batch-size 1",
+                    name(row),
+                )
+        pixels = np.concatenate(images)[..., :: -1 if self._options.bgr else 1]
+        pixels = np.ascontiguousarray(pixels.transpose(list(map("NHWC".index, self._layout))))
+        if self.kind.dtype == np.uint8:
+            return pixels
+        scaled: Array = (pixels.astype(self._mean.dtype) * self._scale - self._mean) / self._std
+        return scaled.astype(self.kind.dtype, copy=False)
+
+    def _decoded(self, file: bytes, name: Callable[[int], str], row: int) -> Array:
+        fit, upright = self._options.fit or "stretch", bool(self._options.upright)
+        op = DecodeImage([file], channels=self._channels, size=self._size, fit=fit, upright=upright)
+        try:
+            return decode_image(op)
+        except OpserveError as error:
+            error.field = name(row)
+            raise

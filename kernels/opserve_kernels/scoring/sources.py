@@ -1,0 +1,53 @@
+"""Tells the kinds of input files apart, by their suffixes."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from opserve_kernels.formats.definition import Definition
+from opserve_kernels.records.tfrecord.read import find_files
+from opserve_kernels.scoring import arrays, images
+from opserve_kernels.scoring.arrays import Given
+from opserve_kernels.scoring.batches import Feeding, Job, Types
+from opserve_kernels.scoring.records import record_jobs
+from opserve_schema.errors import InvalidArgument, not_one_of
+from opserve_schema.ops.examples import HasFeature, ParseExamples
+from opserve_schema.tensors.dtypes import BYTES
+
+_ARRAYS, _IMAGES, _RECORDS = "arrays", "images", "TFRecord files"
+_KINDS = dict.fromkeys(arrays.SUFFIXES, _ARRAYS) | dict.fromkeys(images.SUFFIXES, _IMAGES)
+
+
+def find_inputs(arguments: Sequence[str], types: Types) -> list[Given]:
+    """Each argument is a path or a glob, which may follow an input's name and `=`."""
+    found = []
+    for argument in arguments:
+        names = [name for name in types if argument.startswith(f"{name}=")]
+        name = max(names, key=len) if names and not Path(argument).exists() else None
+        pattern = argument if name is None else argument.removeprefix(f"{name}=")
+        found += [Given(path, name) for path in find_files(pattern)]
+    return found
+
+
+def jobs_for(files: list[Given], definition: Definition, feeding: Feeding) -> Iterator[Job]:
+    types, paths = definition.inputs, [given.path for given in files]
+    if not types:
+        raise InvalidArgument("the model has no inputs to give the files to")
+    for name in feeding.features.keys() - types.keys():
+        raise not_one_of(name, types, "--feature")
+    kinds = {_KINDS.get(path.suffix.lower(), _RECORDS): path for path in reversed(paths)}
+    if len(kinds) > 1 and (_RECORDS in kinds or len(types) == 1):
+        mixed = " and ".join(f"{kind} ({path})" for kind, path in sorted(kinds.items()))
+        raise InvalidArgument(f"{mixed} cannot go in one run")
+    if _RECORDS in kinds:
+        if any(given.input for given in files) and len(types) > 1:
+            raise InvalidArgument("TFRecord files feed all inputs; use --feature INPUT=KEY")
+        return record_jobs(paths, types, feeding, _parses(definition) and not feeding.features)
+    if _IMAGES in kinds and len(types) == 1:
+        return images.image_jobs(paths, types, feeding)
+    return arrays.array_jobs(files, types, feeding)
+
+
+def _parses(definition: Definition) -> bool:
+    """Whether a model's one input is serialized Examples."""
+    takes_bytes = [kind.dtype for kind in definition.inputs.values()] == [BYTES]
+    return takes_bytes and any(node.op in (ParseExamples, HasFeature) for node in definition.nodes)
