@@ -1,6 +1,9 @@
 """Decodes images with Pillow, which lets go of the GIL while it does."""
 
+import functools
 import io
+import re
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +18,14 @@ from opserve_schema.ops.images import DecodeImage
 from opserve_schema.tensors.dtypes import Array
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # Pillow has more, some of which run programs
+SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|GIF8[79]a", re.DOTALL)
+_JPEG_SCAN = b"\xff\xda"
+_ORIENTATION = 0x0112
+# By EXIF's orientation. Pillow's `exif_transpose` also rewrites the tags, and fails on odd ones.
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE",
+    6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90",
+}  # fmt: skip
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _BYTES_PER_PIXEL = 16  # Pillow's four, for the decoded, turned and converted image and ours
 
@@ -41,14 +52,18 @@ def decode_image(op: DecodeImage) -> Array:
 def _decode(file: bytes, op: DecodeImage) -> Array:
     from PIL import Image, ImageOps
 
-    image: Any = Image.open(io.BytesIO(file), formats=_FORMATS)  # which reads only the header
+    image = _read_header(file)
     height, width = op.size or (0, 0)
     # Resizing goes through an image of the old height and the new width.
     for shape in (image.size, (max(height, *image.size), width)):
         budget.spend_on(shape, _BYTES_PER_PIXEL)
         check_fits(budget.elements(shape) * _BYTES_PER_PIXEL)
-    if op.upright:
-        image = ImageOps.exif_transpose(image)
+    if image.format in ("JPEG", "MPO"):  # each scan, of a few bytes, passes over all pixels
+        budget.spend(work=file.count(_JPEG_SCAN) * budget.work_on(image.size))
+    if op.upright and (turn := _TURNS.get(image.getexif().get(_ORIENTATION))):
+        image = image.transpose(Image.Transpose[turn])
+    if op.channels != 4:
+        image.info.pop("transparency", None)  # or Pillow warns that it is dropped
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip to white
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.mode != _MODES[op.channels]:
@@ -59,18 +74,39 @@ def _decode(file: bytes, op: DecodeImage) -> Array:
     return np.asarray(image).reshape(image.height, image.width, op.channels)
 
 
+def _read_header(file: bytes) -> Any:
+    from PIL import Image
+
+    if file.startswith((b"GIF87a", b"GIF89a")):
+        return _first_frame_reader()(io.BytesIO(file))
+    return Image.open(io.BytesIO(file), formats=_FORMATS)
+
+
+@functools.cache
+def _first_frame_reader() -> Any:
+    """On opening a GIF, Pillow fills the next frame's background, before its size is charged."""
+    from PIL.GifImagePlugin import GifImageFile
+
+    never = property(lambda self: 0, lambda self, method: None)
+    return type("FirstFrame", (GifImageFile,), {"disposal_method": never})
+
+
 @contextmanager
 def _pillow(file: bytes) -> Iterator[None]:
     """Imports Pillow when it is first needed, and turns its errors into ours."""
     with no_fork:
         from PIL import Image, ImageOps, UnidentifiedImageError  # noqa: F401
+
+        Image.preinit()  # which imports the readers
     try:
         yield
     except Image.DecompressionBombError as error:
         raise TooLarge(str(error)) from None
     except UnidentifiedImageError:
+        if SIGNATURE.match(file):
+            raise DataLoss("is a damaged image: its header cannot be read") from None
         raise DataLoss(
             f"is not a JPEG, PNG, WebP, BMP or GIF file; it starts with {brief(file[:12])}"
         ) from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error) as error:
         raise DataLoss(f"is a damaged image: {error}") from None

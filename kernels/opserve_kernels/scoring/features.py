@@ -1,9 +1,8 @@
 """Finds the feature of an Example that serves a model's input, and shapes its values."""
 
-import re
-
 import numpy as np
 
+from opserve_kernels.ops.images import SIGNATURE
 from opserve_kernels.records.examples.cells import BYTES_LIST
 from opserve_kernels.records.examples.embedded import decode_embedded
 from opserve_kernels.records.examples.keys import Key
@@ -15,8 +14,6 @@ from opserve_schema.errors import InvalidArgument, brief, did_you_mean
 from opserve_schema.records.features import FixedLenFeature
 from opserve_schema.saved import TensorType
 from opserve_schema.tensors.dtypes import BY_NAME, BYTES, NAMES, Array
-
-_IMAGE = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0", re.DOTALL)
 
 
 class FeatureFeed:
@@ -86,7 +83,7 @@ class FeatureFeed:
 
 def _is_image(column: Column) -> bool:
     values = column.values(BYTES_LIST)
-    return len(values) == 1 and bool(_IMAGE.match(values[0]))
+    return len(values) == 1 and bool(SIGNATURE.match(values[0]))
 
 
 def _find(name: str, kind: TensorType, first: Columns, asked: str | None) -> Column:
