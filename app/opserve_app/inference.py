@@ -1,4 +1,4 @@
-"""Renames between the Open Inference Protocol's messages and our ops' fields and results."""
+"""Renames between the Open Inference Protocol's messages and our ops and models."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -17,8 +17,10 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
+from opserve_app.catalog import Served
+from opserve_app.http.form import Form
 from opserve_app.sources import RequestSources
-from opserve_app.tasks import Reply, Task
+from opserve_app.tasks import Reply, Task, op_task, run_model
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, Malformed, brief, not_one_of, within
 from opserve_schema.model import translate
@@ -92,33 +94,54 @@ _REQUEST = TypeAdapter(InferRequest)
 
 
 def infer(
-    model: type[Op[Any]],
+    model: type[Op[Any]] | Served,
     document: Any,
     sources: RequestSources,
     request_id: str,
     finish: Callable[[wire.Body], Reply],
 ) -> Task[Reply]:
+    request, parts = _read_request(document)
+    tensors = parts | _inputs(request["inputs"], sources)
+    names = [output["name"] for output in request.get("outputs") or ()]
+    head = {"model_name": model.name, "model_version": version_of(model)}
+    head["id"] = request.get("id") or request_id
+
+    def reply(results: dict[str, Array]) -> Reply:
+        return finish(_response(head, request, results))
+
+    if isinstance(model, Served):
+        return Task(lambda: reply(run_model(model.model, tensors, names or None, sources)))
+    fields = _fields(model, request, tensors)
+    return op_task(model, fields, sources, lambda got: reply(_outputs(model, got)), len(names) or 1)
+
+
+def version_of(model: type[Op[Any]] | Served) -> str:
+    return model.version if isinstance(model, Served) else "1"
+
+
+def _read_request(document: Any) -> tuple[InferRequest, dict[str, Any]]:
+    """Also the parts of a form that are no field of the request, and so are inputs."""
+    parts: dict[str, Any] = {}
+    if isinstance(document, Form):
+        fields, parts = document.beside(InferRequest.__annotations__)
+        document = {"inputs": []} | fields
     try:
-        request = _REQUEST.validate_python(document)
+        return _REQUEST.validate_python(document), parts
     except ValidationError as error:
         raise translate(error, InferRequest) from None
+
+
+def _fields(op: type[Op[Any]], request: InferRequest, tensors: dict[str, Any]) -> dict[str, Any]:
     fields = dict(_attributes(request.get("parameters") or {}))
-    tensors = _inputs(request["inputs"], sources)
-    for name in (name for name, role in roles_of(model).items() if role.is_list):
+    for name in (name for name, role in roles_of(op).items() if role.is_list):
         _gather_numbered(tensors, name)
     for name, tensor in tensors.items():
         if fields.setdefault(name, tensor) is not tensor:
             raise InvalidArgument("is both an input and a parameter", name)
-
-    def reply(result: Any) -> Reply:
-        return finish(_response(model, request, _outputs(model, result), request_id))
-
-    return Task(model, fields, sources, reply, copies=len(request.get("outputs") or ()) or 1)
+    return fields
 
 
-def _response(
-    model: type[Op[Any]], request: InferRequest, results: dict[str, Array], request_id: str
-) -> wire.Body:
+def _response(head: dict[str, str], request: InferRequest, results: dict[str, Array]) -> wire.Body:
     parameters = request.get("parameters") or {}
     wanted = request.get("outputs") or [RequestOutput(name=name) for name in results]
     budget.check("max_tensors", len(wanted), "outputs")
@@ -144,7 +167,6 @@ def _response(
                 outputs.append(entry | {"parameters": {"binary_data_size": len(raw)}})
             else:
                 outputs.append(entry | {"data": writer.data(_as_json(array))})
-    head = {"model_name": model.name, "model_version": "1", "id": request.get("id") or request_id}
     text = writer.body(head | {"outputs": outputs}).chunks
     return wire.Body([*text, *tail], sum(map(len, text)) if tail else None)
 

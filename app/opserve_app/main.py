@@ -24,7 +24,7 @@ from opserve_app.http.admission import Service
 from opserve_app.http.gateway import REQUEST_ID, Gateway, log
 from opserve_app.http.protocol import NeverUpgrades
 from opserve_app.metrics import Metrics
-from opserve_app.routes import health, ops, pages, tfrecord, v2
+from opserve_app.routes import health, models, ops, pages, tfrecord, v2
 from opserve_app.settings import Settings
 from opserve_kernels.codegen.warm import warm_up
 from opserve_schema.errors import MethodNotAllowed, NotFound, brief, did_you_mean
@@ -42,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
         yield
 
     settings, metrics = service.settings, Metrics(service)
-    routes = [*ops.routes(), *tfrecord.ROUTES, *v2.ROUTES, *health.routes(metrics)]
+    routes = [*ops.routes(), *models.ROUTES, *tfrecord.ROUTES, *v2.ROUTES, *health.routes(metrics)]
 
     async def no_route(request: Request, error: HTTPException) -> Response:
         path = request.scope["path"]
@@ -73,6 +73,8 @@ def create_app(service: Service) -> FastAPI:
 
 def _warm(service: Service) -> None:
     def announce() -> None:
+        if not service.models.load():
+            os._exit(1)
         # Numba's many objects would otherwise be visited by every full collection.
         gc.freeze()
         gc.enable()
@@ -82,7 +84,7 @@ def _warm(service: Service) -> None:
     try:
         warm_up(announce)
     except Exception:
-        log.exception("The kernels did not compile.")
+        log.exception("The kernels or the models did not load.")
         os._exit(1)  # a server that can never be ready must not look alive
 
 

@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels are route templates and statuses, so their number is bounded."""
+"""Prometheus metrics. Labels are route templates, statuses and served models, so they are few."""
 
 import functools
 from collections.abc import Iterator
@@ -27,6 +27,12 @@ class Metrics:
         )
         received = Counter("received_bytes", "Bytes of request bodies.", ["route"], **options)
         sent = Counter("sent_bytes", "Bytes of reply bodies.", ["route"], **options)
+        self._model_requests = Counter(
+            "model_requests", "Requests to run a model.", ["model", "status"], **options
+        )
+        self._model_seconds = Histogram(
+            "model_request_seconds", "Time to answer them.", ["model"], buckets=_SECONDS, **options
+        )
 
         @functools.cache
         def series(route: str, status: int) -> tuple[Counter, Histogram, Counter, Counter]:
@@ -41,6 +47,10 @@ class Metrics:
         latency.observe(seconds)
         bytes_in.inc(received)
         bytes_out.inc(sent)
+
+    def record_model(self, model: str, status: int, seconds: float) -> None:
+        self._model_requests.labels(model, status).inc()
+        self._model_seconds.labels(model).observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
         service, cache = self._service, self._service.cache

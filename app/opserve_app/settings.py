@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 import psutil
 from pydantic import (
+    DirectoryPath,
     Field,
     FilePath,
     NonNegativeInt,
@@ -43,6 +44,9 @@ class Settings(BaseSettings, Limits):
     port: int = Field(8000, ge=0, le=65535, description="The port to listen on.")
     threads: PositiveInt | None = Field(
         None, description="Threads for kernels. By default, the CPUs that the container may use."
+    )
+    models: DirectoryPath | None = Field(
+        None, description="A folder of models to serve: NAME.onnx, NAME.json, NAME/1/model.onnx."
     )
     api_key: SecretStr | None = Field(None, description="Requires `Authorization: Bearer KEY`.")
     tls_cert: FilePath | None = Field(None, description="A PEM certificate chain; turns TLS on.")

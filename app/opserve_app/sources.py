@@ -1,11 +1,13 @@
-"""Where a request's tensors come from on the server: its body, and the cache."""
+"""Where a request's tensors come from on the server: its body, the cache and the models."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
+from opserve_kernels.graphs.model import Model
 from opserve_kernels.planner.cache import Cache
 from opserve_schema import budget
-from opserve_schema.errors import InvalidArgument, NotCached
+from opserve_schema.errors import InvalidArgument, NotCached, NotFound
 from opserve_schema.tensors import dtypes
 from opserve_schema.tensors.dtypes import Array, DType, Shape
 from opserve_schema.tensors.tensor import Cached, Sources
@@ -55,9 +57,15 @@ class _Identified(Cached):
 
 
 class RequestSources(Sources):
-    def __init__(self, decoded: Decoded, lease: Lease) -> None:
+    def __init__(self, decoded: Decoded, lease: Lease, find_model: Callable[[str], Model]) -> None:
         super().__init__(decoded.tail, decoded.infinities_are_overflow)
-        self.lease = lease
+        self.lease, self._find_model = lease, find_model
+
+    def model(self, name: str) -> Model:
+        try:
+            return self._find_model(name)
+        except NotFound as error:  # the route is there, and a field is wrong
+            raise InvalidArgument(error.reason) from None
 
     def remember(self, sha256: str, array: Array) -> Cached:
         raw, cache = dtypes.to_raw(array), self.lease.cache

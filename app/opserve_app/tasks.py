@@ -1,14 +1,20 @@
 """The work that a request asks for, with a bound that says where it should run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from opserve_app.sources import RequestSources
 from opserve_kernels.calls import Call
 from opserve_kernels.codegen import threads
 from opserve_kernels.graphs.graph import PipelineCall
+from opserve_kernels.graphs.model import Model
+from opserve_schema import budget
+from opserve_schema.errors import within
 from opserve_schema.graph import Pipeline
 from opserve_schema.ops.op import Op
+from opserve_schema.ops.operands import Role, read_operands
+from opserve_schema.tensors.dtypes import Array
 
 Reply = TypeVar("Reply")
 
@@ -18,26 +24,48 @@ _SMALL_CACHED_BYTES = 1 << 16
 _SMALL_WORK = 2_000_000
 
 
+@dataclass
 class Task(Generic[Reply]):
+    run: Callable[[], Reply]
+    is_small: Callable[[], bool] = lambda: False
+    """For a small body, asking is quick whatever the body asks for."""
+
+
+def op_task(
+    op: type[Op[Any]],
+    fields: Any,
+    sources: RequestSources,
+    reply: Callable[[Any], Reply],
+    copies: int = 1,
+) -> Task[Reply]:
     """An op and its fields. `reply` writes the result out, `copies` times at most."""
+    context = fields, sources, sources.lease.cache, threads.size()
+    call = PipelineCall(*context) if op is Pipeline else Call(op, *context)
 
-    def __init__(
-        self,
-        op: type[Op[Any]],
-        fields: Any,
-        sources: RequestSources,
-        reply: Callable[[Any], Reply],
-        copies: int = 1,
-    ) -> None:
-        self._fields, self._lease, self._reply, self._copies = fields, sources.lease, reply, copies
-        context = fields, sources, sources.lease.cache, threads.size()
-        self._call = PipelineCall(*context) if op is Pipeline else Call(op, *context)
-
-    def is_small(self) -> bool:
-        """For a small body, this is quick whatever the body asks for."""
-        if self._lease.bytes_named_in(self._fields) > _SMALL_CACHED_BYTES:
+    def is_small() -> bool:
+        if sources.lease.bytes_named_in(fields) > _SMALL_CACHED_BYTES:
             return False
-        return self._call.most_work() * self._copies <= _SMALL_WORK
+        return call.most_work() * copies <= _SMALL_WORK
 
-    def run(self) -> Reply:
-        return self._reply(self._call.run())
+    return Task(lambda: reply(call.run()), is_small)
+
+
+def run_model(
+    model: Model, inputs: Any, outputs: list[str] | None, sources: RequestSources
+) -> dict[str, Array]:
+    """Takes tensors in any form. Never on the event loop, as a run may plan, and so compile."""
+    with within("inputs"):
+        if names_tensors(inputs, model):
+            budget.check("max_tensors", len(inputs), "inputs")
+            inputs = read_operands(dict.fromkeys(inputs, Role("own")), inputs, sources)
+        else:
+            inputs = read_operands({"": Role("own")}, {"": inputs}, sources)[""]
+    sources.check()
+    return model.run(inputs, outputs)
+
+
+def names_tensors(given: Any, model: Model) -> bool:
+    """Tells tensors by name from a lone tensor, which may be an object too."""
+    if not isinstance(given, Mapping):
+        return False
+    return given.keys() <= model.inputs.keys() or not ("dtype" in given or given.keys() == {"b64"})

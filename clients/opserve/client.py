@@ -9,7 +9,7 @@ from typing import Any, Self
 import anyio
 import httpx
 
-from opserve import files
+from opserve import files, serving
 from opserve.connections import PerLoop, PerProcess, http_options
 from opserve.exchange import Exchange, Get, Result, Run
 from opserve_host.outputs import compression_for, finished_file
@@ -25,6 +25,8 @@ from opserve_schema.records.tfrecord import (
     Report,
     format_for,
 )
+from opserve_schema.served import Inputs
+from opserve_schema.tensors.dtypes import Array
 
 _URL = "http://localhost:8000"
 _TIMEOUT = 120.0  # past the server's default deadline, whose error says more
@@ -57,6 +59,28 @@ class Client(_Routes, Blocking):
     def info(self) -> dict[str, Any]:
         """The server's version, limits, threads and vector instructions."""
         return self._send(Get("/v1/info"))
+
+    def models(self) -> dict[str, serving.ServedModel]:
+        """The served models by name, each with its `inputs`, `outputs` and `versions`."""
+        return self._send(serving.ListModels())
+
+    def run_model(
+        self,
+        name: str,
+        inputs: Inputs,
+        outputs: Sequence[str] | None = None,
+        *,
+        version: int | str | None = None,
+    ) -> dict[str, Array]:
+        """Runs a served model, and gives each output by its name.
+
+        Args:
+            name: As in `models()`.
+            inputs: A tensor for each input's name. A lone tensor serves for a lone input.
+            outputs: Names of outputs, or of any tensor in the file. All outputs by default.
+            version: The highest by default.
+        """
+        return self._send(serving.run(name, inputs, outputs, version))
 
     def inspect_tfrecord(self, file: PathLike, *, salvage: bool = False) -> Report:
         """Uploads a file, and returns its keys, their statistics and a spec."""
@@ -126,6 +150,19 @@ class AsyncClient(_Routes, Awaiting):
 
     async def info(self) -> dict[str, Any]:
         return await self._send(Get("/v1/info"))
+
+    async def models(self) -> dict[str, serving.ServedModel]:
+        return await self._send(serving.ListModels())
+
+    async def run_model(
+        self,
+        name: str,
+        inputs: Inputs,
+        outputs: Sequence[str] | None = None,
+        *,
+        version: int | str | None = None,
+    ) -> dict[str, Array]:
+        return await self._send(serving.run(name, inputs, outputs, version))
 
     async def inspect_tfrecord(self, file: PathLike, *, salvage: bool = False) -> Report:
         return await self._send(files.Inspect(file, salvage))

@@ -129,8 +129,8 @@ class Get(Exchange[dict[str, Any]]):
 class Run(Exchange[Result]):
     """An op. Cached tensors go by digest first, and inline only after a miss."""
 
-    def __init__(self, op: Op[Result]) -> None:
-        super().__init__(op.path)
+    def __init__(self, op: Op[Result], path: str | None = None) -> None:
+        super().__init__(path or op.path)
         self._op, self._inline = op, False
 
     def content(self) -> tuple[dict[str, str], Iterator[bytes | memoryview]]:

@@ -28,6 +28,7 @@ from opserve_schema.ops.op import ContentOp, Op, documented_as, named_tensors, r
 from opserve_schema.ops.operands import Roles, map_tensors, read_operands
 from opserve_schema.ops.table import Entry
 from opserve_schema.porting.explain import ExplainConv, explain
+from opserve_schema.served import ServedStep
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Cached, Operand, Sources
 
@@ -44,6 +45,7 @@ _CONTENT_KERNELS: dict[type, Callable[[Any], Any]] = {
     examples.DecodeExamples: decode_examples,
     examples.EncodeExamples: encode_examples,
     examples.HasFeature: has_feature,
+    ServedStep: ServedStep.run,
 }
 
 

@@ -20,8 +20,11 @@ from opserve_schema.model import Converted, Output, field, frozen_model, reader
 from opserve_schema.ops.op import ContentOp, Op, roles_of
 from opserve_schema.ops.operands import Reference, Role, map_tensors
 from opserve_schema.ops.table import STEP_OPS
+from opserve_schema.served import ServedStep
+from opserve_schema.served import read_references as read_references
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
+_OPS = STEP_OPS | {ServedStep.name: ServedStep}
 
 
 class Origin(NamedTuple):
@@ -62,7 +65,7 @@ class StepForm(TypedDict):
     """A name, an op, and that op's fields. A tensor may be `{"from": reference}`."""
 
     name: str
-    op: Annotated[str, reader(str, Literal[*STEP_OPS])]
+    op: Annotated[str, reader(str, Literal[*_OPS])]
 
 
 def read_name(given: Any, taken: Collection[str] = ()) -> str:
@@ -105,18 +108,14 @@ def with_references(op: type[Op[Any]], fields: dict[str, Any]) -> dict[str, Any]
 def _read_steps(given: Any) -> list[Node]:
     nodes = []
     for index, (origin, op, fields) in enumerate(each_step(given)):
-        if not isinstance(op, str) or op not in STEP_OPS:
-            reason = f"in step {brief(origin.name)}, {not_one_of(op, STEP_OPS)}"
+        if not isinstance(op, str) or op not in _OPS:
+            reason = f"in step {brief(origin.name)}, {not_one_of(op, _OPS)}"
             raise InvalidArgument(reason, join_path(index, "op"))
-        nodes.append(Node(origin, STEP_OPS[op], fields))
+        if op == ServedStep.name:
+            with origin._replace(path=join_path(index)):
+                fields = ServedStep.flattened(fields)
+        nodes.append(Node(origin, _OPS[op], fields))
     return nodes
-
-
-def read_references(given: Any) -> list[str]:
-    if not isinstance(given, list | tuple) or not given or set(map(type, given)) != {str}:
-        raise InvalidArgument(f'must be a list of references, like ["step"], got {brief(given)}')
-    budget.check("max_tensors", len(given), "outputs")
-    return list(given)
 
 
 @frozen_model

@@ -11,7 +11,7 @@ import pytest
 from tests.servers import ROOT
 
 
-def test_every_documented_example_succeeds(server):
+def test_every_documented_example_succeeds(server, serving):
     document = server.http.get("/openapi.json").json()
     names = []
     for path, methods in document["paths"].items():
@@ -20,7 +20,8 @@ def test_every_documented_example_succeeds(server):
             defaults = {p["name"]: p["schema"].get("default") for p in operation["parameters"]}
             content = operation.get("requestBody", {}).get("content", {})
             example = content.get("application/json", {}).get("example")
-            reply = server.http.request(method, path.format(**defaults), json=example)
+            target = serving if path.startswith("/v1/models") else server
+            reply = target.http.request(method, path.format(**defaults), json=example)
             assert reply.status_code == 200, (path, reply.text)
     assert len(names) == len(set(names)) > 30
     assert "explicit_paddings" in document["components"]["schemas"]["Conv"]["properties"]
@@ -57,6 +58,9 @@ def test_every_documented_example_succeeds(server):
         ("POST", "/v1/tfrecord/convert?format=csv", {}, 422, "invalid_argument", "parquet"),
         ("POST", "/v1/conv2d", {}, 404, "not_found", "did you mean '/v1/conv'"),
         ("GET", "/static/nothing.js", {}, 404, "not_found", "no route"),
+        ("GET", "/v1/models/a:run", {}, 405, "method_not_allowed", "takes POST"),
+        ("POST", "/v1/models/a:classify", {}, 404, "not_found", "no route"),
+        ("POST", "/v1/models/a:run", {}, 404, "not_found", "has none (OPSERVE_MODELS)"),
         ("GET", "/v1/conv", {}, 405, "method_not_allowed", "takes POST"),
     ],
 )

@@ -10,9 +10,11 @@ from typing import Any, TypeVar
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
+from opserve_app.catalog import Catalog
 from opserve_app.settings import Settings
 from opserve_app.sources import Lease, TensorCache
 from opserve_kernels.codegen import threads
+from opserve_kernels.graphs.model import Model
 from opserve_schema.budget import Budget
 from opserve_schema.errors import Busy, Timeout, Unavailable
 
@@ -45,6 +47,7 @@ class Service:
         if settings.threads:
             threads.set_size(settings.threads)
         self.cache = TensorCache(settings.cache_bytes)
+        self.models = Catalog(settings.models)
         self.pool = ThreadPoolExecutor(threads.size(), thread_name_prefix="opserve")
         self.warm = threading.Event()
         self.draining = False
@@ -55,9 +58,8 @@ class Service:
 
     def check_ready(self) -> None:
         if self.draining or not self.warm.is_set():
-            raise Unavailable(
-                "the server is " + ("draining" if self.draining else "compiling kernels")
-            )
+            state = "draining" if self.draining else "loading its kernels and models"
+            raise Unavailable(f"the server is {state}")
 
     def check_queue(self) -> None:
         if self.on_pool >= threads.size() + self.settings.max_queue:
@@ -71,10 +73,17 @@ class Job(Budget):
         super().__init__(service.settings)
         self.service, self.settings, self.id = service, service.settings, request_id
         self.lease = Lease(service.cache)
+        self.models: set[str] = set()
+        """The served models that it asks to run, for metrics."""
         self.cleanup = contextlib.ExitStack()
         self._for_body = 0
         self._held = {service.memory: 0, service.disk: 0}
         self._stop: Exception | None = None
+
+    def find_model(self, name: str) -> Model:
+        model = self.service.models.find(name).model
+        self.models.add(name)
+        return model
 
     def hold_for_body(self, size: int) -> None:
         self._for_body += size

@@ -11,6 +11,7 @@ from typing import IO
 import numpy as np
 from starlette.requests import ClientDisconnect, Request
 
+from opserve_app.http import form
 from opserve_app.http.admission import Job
 from opserve_host.memory import aligned_empty
 from opserve_schema import budget
@@ -26,7 +27,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Incoming:
-    """A body that holds JSON, perhaps compressed and perhaps followed by tensors."""
+    """A body that holds JSON, perhaps compressed and perhaps followed by tensors, or a form."""
 
     def __init__(self, request: Request, job: Job, length_header: str) -> None:
         self._request, self._job = request, job
@@ -35,6 +36,10 @@ class Incoming:
         self._encoding = request.headers.get("content-encoding", "identity").lower()
         if self._encoding not in ("identity", "gzip", "deflate"):
             raise Malformed(f"Content-Encoding {brief(self._encoding)} is not gzip or deflate")
+        content_type = request.headers.get("content-type", "")
+        self._boundary = form.boundary_of(content_type) if stated is None else None
+        self._most_json = self._json_length if self._boundary is None else 0
+        """None if all may be JSON. A form's text is counted once its parts are known."""
         self._held = 0
         self._data = memoryview(b"")
 
@@ -60,17 +65,25 @@ class Incoming:
             self._data[filled : filled + len(chunk)] = chunk
             filled += len(chunk)
 
-    def decode(self, tensor_keys: Collection[str] | None) -> wire.Decoded:
-        """With no `tensor_keys` at all, the body has no JSON."""
+    def decode(self, tensor_keys: Collection[str] | None, lists: Collection[str]) -> wire.Decoded:
+        """With no `tensor_keys` at all, the body has no JSON. `lists` is for a form."""
         data = self._data if self._encoding == "identity" else self._inflated()
         if tensor_keys is None:
             return wire.Decoded(None, data, infinities_are_overflow=False)
+        if self._boundary is not None:
+            if form.has_parts(data):
+                parts = form.split(data, self._boundary)
+                self._most_json = sum(len(part.content) for part in parts if part.is_text)
+                self._admit(len(data), plain=True)
+                return form.decode(parts, lists)
+            self._most_json = None  # JSON is read whatever its Content-Type
+            self._admit(len(data), plain=True)
         return wire.decode(data, self._json_length, tensor_keys)
 
     def _admit(self, size: int, plain: bool) -> None:
         """Checks the limits for a body of `size`, and reserves what parsing it will take."""
         self._job.check("max_body_bytes", size, "bytes in the body")
-        json_size = size if self._json_length is None else min(self._json_length, size)
+        json_size = size if self._most_json is None else min(self._most_json, size)
         if plain:
             self._job.check("max_json_bytes", json_size, "bytes of JSON (binary bodies hold more)")
         needed = size + _JSON_EXPANSION * json_size if plain else size

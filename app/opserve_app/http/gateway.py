@@ -80,6 +80,8 @@ class Gateway:
     def _record(self, scope: Scope, call: "_Call", seconds: float, code: str | None) -> None:
         route = getattr(scope.get("route"), "path", "other")
         self._metrics.record(route, call.status, seconds, call.received, call.sent)
+        for model in tuple(call.job.models):  # abandoned work may still add one
+            self._metrics.record_model(model, call.status, seconds)
         if log.isEnabledFor(logging.INFO):
             line = {
                 "time": round(time.time(), 3), "request_id": call.job.id, "method": scope["method"],

@@ -7,11 +7,14 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
+from starlette.convertors import StringConvertor, register_url_convertor
 from starlette.requests import Request
 from starlette.responses import Response
 
+from opserve_app.http import form
 from opserve_app.http.gateway import OPEN_PATHS
 from opserve_schema import __version__
+from opserve_schema.ops.op import Op, roles_of
 from opserve_schema.tensors import forms, wire
 
 Handler = Callable[[Request], Awaitable[Response]]
@@ -20,6 +23,7 @@ FILE = {"type": "string", "format": "binary"}
 _TAGS = {
     "/v1/examples": "tf.Example",
     "/v1/tfrecord": "TFRecord files",
+    "/v1/models": "Models",
     "/v1/info": "Operations",
     "/v1": "Tensors",
     "/v2": "Open Inference Protocol",
@@ -29,7 +33,10 @@ _DESCRIPTION = """TensorFlow's and Paddle's core ops, without the frameworks.
 
 A tensor is a bare list or `{"dtype", "shape", "data"}`. For speed, send JSON followed by raw bytes,
 with the JSON's length in the header `Opserve-Json-Length`, and ask for the same with
-`Accept: application/octet-stream`."""
+`Accept: application/octet-stream`.
+
+A form may stand for any JSON body: a `.npy` part is a tensor, another file is one `bytes` value,
+and a text part is JSON or a plain word. `Accept: application/x-npy` gives a lone tensor."""
 
 
 @dataclasses.dataclass
@@ -50,10 +57,20 @@ class Route:
     path_schemas: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+class _BeforeVerb(StringConvertor):
+    """Or `/v1/models/{name}` would answer for `/v1/models/NAME:run` and any unknown verb."""
+
+    regex = "[^/:]+"
+
+
+register_url_convertor("before_verb", _BeforeVerb())
+
+
 def mount(app: FastAPI, routes: list[Route]) -> None:
     for route in routes:
+        pattern = route.path.replace("}", ":before_verb}")
         # FastAPI's own body handling would parse on the event loop, before any limit applies.
-        app.add_route(route.path, _labelled(route), [route.method], route.name, False)
+        app.add_route(pattern, _labelled(route), [route.method], route.name, False)
 
     def openapi() -> dict[str, Any]:
         app.openapi_schema = app.openapi_schema or _document(routes)
@@ -121,7 +138,21 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
             )
     if route.body:
         content = {"schema": schemas[route.name, "body"], "example": route.example}
-        operation["requestBody"] = {"required": True, "content": {wire.JSON: content}}
+        parts = {"schema": _form_schema(route.body, components)}
+        bodies = {wire.JSON: content, form.MEDIA_TYPE: parts}
+        operation["requestBody"] = {"required": True, "content": bodies}
     if route.takes_file:
         operation["requestBody"] = {"content": {wire.BINARY: {"schema": FILE}}}
     return operation
+
+
+def _form_schema(body: Any, components: dict[str, Any]) -> dict[str, Any]:
+    """An op's tensors are files, and its other fields text. A model names its own parts."""
+    roles = roles_of(body) if Op in body.__mro__ else {}
+    parts: dict[str, Any] = {}
+    for name, schema in components[body.__name__]["properties"].items():
+        part: dict[str, Any] = {"type": "string"}
+        if role := roles.get(name):
+            part = {"type": "array", "items": FILE} if role.is_list else FILE
+        parts[name] = part | {"description": schema.get("description", "")}
+    return {"type": "object", "properties": parts, "additionalProperties": not roles and FILE}

@@ -2,8 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection, Iterable, Mapping
+from itertools import islice
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+from pydantic import create_model
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -12,10 +15,13 @@ from opserve_app.http.admission import Job
 from opserve_app.http.body import Incoming
 from opserve_app.sources import RequestSources
 from opserve_app.tasks import SMALL_BODY_BYTES, Task
+from opserve_schema.errors import InvalidArgument, brief
 from opserve_schema.model import field, model, read
-from opserve_schema.tensors import wire
+from opserve_schema.ops.op import Op, named_tensors, result_type
+from opserve_schema.tensors import npy, wire
 
 Result = TypeVar("Result")
+TENSOR_REPLIES = (wire.BINARY, npy.MEDIA_TYPE)
 
 
 class Streamed(Response):
@@ -62,12 +68,36 @@ class TensorQuery(IntegerQuery):
     tensors: Literal["data", "b64"] = field("`b64` gives raw bytes in base64.", default="data")
 
 
-def style_of(request: Request) -> wire.Style:
+def _style_of(request: Request) -> wire.Style:
     binary = wire.BINARY in request.headers.get("accept", "").lower()
     if not request.scope["query_string"]:
         return wire.Style(binary)
     query = read(TensorQuery, dict(request.query_params))
     return wire.Style(binary, b64=query.tensors == "b64", int64_as_string=query.int64 == "string")
+
+
+def writer_for(request: Request, op: type[Op[Any]]) -> Callable[[Any], wire.Body]:
+    """Writes the op's result as the request's query and Accept header ask."""
+    style = _style_of(request)
+    if npy.MEDIA_TYPE in request.headers.get("accept", "").lower():
+        return _lone_tensor
+    return lambda result: wire.Writer(style).body(op.reply(result, style))
+
+
+def _lone_tensor(result: Any) -> wire.Body:
+    found = {name.removeprefix("/"): part for name, part in islice(named_tensors(result, ""), 20)}
+    if [type(part) for part in found.values()] != [np.ndarray]:
+        raise InvalidArgument(
+            f"{npy.MEDIA_TYPE} holds one tensor, but the result has {brief(list(found))}"
+        )
+    return npy.npy_body(*found.values())
+
+
+def reply_type(op: type[Op[Any]]) -> Any:
+    if not op.reply_key:
+        return result_type(op)
+    fields: dict[str, Any] = {op.reply_key: result_type(op)}
+    return create_model(f"{op.__name__}Reply", **fields)
 
 
 def job_of(request: Request) -> Job:
@@ -80,6 +110,7 @@ async def work_on(
     task_for: Callable[[Any, RequestSources], Task[Result]],
     tensor_keys: Collection[str] | None,
     length_header: str = wire.JSON_LENGTH,
+    lists: Collection[str] = (),
 ) -> Result:
     """Reads the body, and runs the task for its JSON, off the event loop unless it is small."""
     job = job_of(request)
@@ -87,8 +118,8 @@ async def work_on(
     await body.read()
 
     def decode() -> Task[Result]:
-        decoded = body.decode(tensor_keys)
-        return task_for(decoded.document, RequestSources(decoded, job.lease))
+        decoded = body.decode(tensor_keys, lists)
+        return task_for(decoded.document, RequestSources(decoded, job.lease, job.find_model))
 
     if body.size > SMALL_BODY_BYTES or not job.service.warm.is_set():
         return await job.run(lambda: decode().run(), request.receive)

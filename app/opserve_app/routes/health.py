@@ -45,7 +45,7 @@ async def live(request: Request) -> Response:
 
 
 async def ready(request: Request) -> Response:
-    """200 once the kernels are warm, and 503 before that and while draining."""
+    """200 once kernels and models are loaded, and 503 before that and while draining."""
     job_of(request).service.check_ready()
     return json_reply(Ready())
 

@@ -2,16 +2,22 @@
 
 from typing import Any
 
-from pydantic import create_model
 from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app.http.openapi import Route
-from opserve_app.http.replies import TensorQuery, respond, style_of, work_on
+from opserve_app.http.replies import (
+    TENSOR_REPLIES,
+    TensorQuery,
+    reply_type,
+    respond,
+    work_on,
+    writer_for,
+)
 from opserve_app.sources import RequestSources
-from opserve_app.tasks import Task
+from opserve_app.tasks import Task, op_task
 from opserve_schema.graph import Pipeline
-from opserve_schema.ops.op import Op, result_type, tensor_keys
+from opserve_schema.ops.op import Op, roles_of, tensor_keys
 from opserve_schema.ops.table import OPS, STEP_OPS
 from opserve_schema.tensors import wire
 
@@ -22,23 +28,18 @@ def routes() -> list[Route]:
 
 
 def _route(model: type[Op[Any]], keys: frozenset[str]) -> Route:
+    lists = ["steps", "outputs", *(name for name, role in roles_of(model).items() if role.is_list)]
+
     async def handle(request: Request) -> Response:
-        style = style_of(request)
+        write = writer_for(request, model)
 
         def task_for(fields: Any, sources: RequestSources) -> Task[wire.Body]:
-            def reply(result: Any) -> wire.Body:
-                return wire.Writer(style).body(model.reply(result, style))
+            return op_task(model, fields, sources, write)
 
-            return Task(model, fields, sources, reply)
-
-        return respond(await work_on(request, task_for, keys))
+        return respond(await work_on(request, task_for, keys, lists=lists))
 
     handle.__doc__ = model.__doc__
-    reply = result_type(model)
-    if model.reply_key:
-        fields: dict[str, Any] = {model.reply_key: reply}
-        reply = create_model(f"{model.__name__}Reply", **fields)
     return Route(
-        "POST", model.path, model.name, handle, reply, body=model, example=model.example,
-        query=TensorQuery, other_replies=(wire.BINARY,),
+        "POST", model.path, model.name, handle, reply_type(model), body=model,
+        example=model.example, query=TensorQuery, other_replies=TENSOR_REPLIES,
     )  # fmt: skip

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.docs import get_swagger_ui_html
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.staticfiles import StaticFiles
 
 _STATIC = Path(__file__).parent.parent / "static"
@@ -29,6 +29,8 @@ def mount(app: FastAPI) -> None:
     files = _Page(directory=_STATIC)
 
     async def page(request: Request) -> Response:
+        if request.headers.get("accept") == "application/json":  # KServe's v1 asks here
+            return JSONResponse({"status": "alive"})
         return await files.get_response("index.html", request.scope)
 
     async def docs(request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""The Open Inference Protocol (KServe v2) over HTTP. Each op of a pipeline is a model."""
+"""The Open Inference Protocol (KServe v2) over HTTP. It offers the served models, and each op."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app import inference
+from opserve_app.catalog import Served
 from opserve_app.http.openapi import Route
 from opserve_app.http.replies import Streamed, job_of, json_reply, work_on
 from opserve_app.routes import health
@@ -20,7 +21,8 @@ from opserve_schema.errors import NotFound, brief, not_one_of
 from opserve_schema.ops.op import Op, result_type, roles_of
 from opserve_schema.ops.table import STEP_OPS
 from opserve_schema.records.tfrecord import WINDOW_BITS
-from opserve_schema.tensors import wire
+from opserve_schema.saved import TensorType
+from opserve_schema.tensors import dtypes, wire
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _SAMPLE_BYTES, _LEAST_RATIO = 4096, 16
@@ -38,7 +40,7 @@ class ServerMetadata:
 
 @dataclass
 class TensorMetadata:
-    """The protocol has no way to say "any dtype" or "any rank", so these are typical ones."""
+    """The protocol has no way to say "any dtype" or "any rank", so an op's are typical ones."""
 
     name: str
     datatype: str
@@ -64,16 +66,35 @@ class ModelState:
     ready: bool
 
 
-def _model(request: Request) -> type[Op[Any]]:
-    name, version = request.path_params["op"], request.path_params.get("version", "1")
+def _model(request: Request) -> type[Op[Any]] | Served:
+    """A served model hides an op of its name, so that a new op never takes a user's model away."""
+    name, version = request.path_params["op"], request.path_params.get("version")
+    if name in (catalog := job_of(request).service.models).versions:
+        return catalog.find(name, version)
     if name not in STEP_OPS:
-        raise NotFound(f"no such model: {not_one_of(name, STEP_OPS)}")
-    if version != "1":
+        raise NotFound(f"no such model: {not_one_of(name, [*catalog.versions, *STEP_OPS])}")
+    if version not in (None, "1"):
         raise NotFound(f"{name} has only version 1, not {brief(version)}")
     return STEP_OPS[name]
 
 
-def _metadata(model: type[Op[Any]]) -> ModelMetadata:
+def _metadata(request: Request) -> ModelMetadata:
+    if not isinstance(found := _model(request), Served):
+        return _op_metadata(found)
+    versions = list(job_of(request).service.models.versions[found.name])
+    inputs = [_typed(*entry) for entry in found.model.inputs.items()]
+    outputs = [_typed(*entry) for entry in found.model.outputs.items()]
+    return ModelMetadata(found.name, versions, _PLATFORM, inputs, outputs, [])
+
+
+def _typed(name: str, kind: TensorType | None) -> TensorMetadata:
+    if not kind:
+        return TensorMetadata(name, "FP32", [-1])
+    shape = [-1 if size is None else size for size in kind.shape]
+    return TensorMetadata(name, inference.DATATYPES[dtypes.NAMES[kind.dtype]], shape)
+
+
+def _op_metadata(model: type[Op[Any]]) -> ModelMetadata:
     def describe(name: str, is_list: bool, are_records: bool = False) -> TensorMetadata:
         return TensorMetadata(name + "_0" * is_list, "BYTES" if are_records else "FP32", [-1])
 
@@ -97,27 +118,28 @@ async def server_metadata(request: Request) -> Response:
 
 async def index(request: Request) -> Response:
     """Every model."""
-    warm = job_of(request).service.warm.is_set()
-    return json_reply(
-        [ModelState(name, "1", "READY" if warm else "LOADING", warm) for name in STEP_OPS]
-    )
+    service = job_of(request).service
+    offered = [(served.name, served.version) for served in service.models]
+    offered += [(name, "1") for name in STEP_OPS if name not in service.models.versions]
+    state = ("READY", True) if service.warm.is_set() else ("LOADING", False)
+    return json_reply([ModelState(*model, *state) for model in offered])
 
 
 async def metadata(request: Request) -> Response:
     """A model's inputs and outputs."""
-    return json_reply(_metadata(_model(request)))
+    return json_reply(_metadata(request))
 
 
 async def ready(request: Request) -> Response:
     """200 when the model can be called."""
     model = _model(request)
     job_of(request).service.check_ready()
-    return json_reply(ModelState(model.name, "1", "READY", True))
+    return json_reply(ModelState(model.name, inference.version_of(model), "READY", True))
 
 
 async def config(request: Request) -> Response:
     """The same, in the shape of Triton's model configuration."""
-    found = _metadata(_model(request))
+    found = _metadata(request)
 
     def listed(tensors: list[TensorMetadata]) -> list[dict[str, Any]]:
         types = (f"TYPE_{tensor.datatype}".replace("BYTES", "STRING") for tensor in tensors)
@@ -132,9 +154,11 @@ async def config(request: Request) -> Response:
 
 
 async def infer(request: Request) -> Response:
-    """Runs an op. Triton's binary extension works, and so do gzip and deflate."""
+    """Runs a model or an op. Triton's binary extension works, and so do gzip and deflate."""
     model, accepted = _model(request), request.headers.get("accept-encoding", "")
     is_raw = request.headers.get(JSON_LENGTH) == "0"
+    if isinstance(model, Served):
+        job_of(request).models.add(model.name)
 
     def compress(body: wire.Body) -> _Encoded:
         if accepted in _ENCODINGS and _repays_compression(body):
@@ -143,7 +167,7 @@ async def infer(request: Request) -> Response:
 
     def task_for(document: Any, sources: RequestSources) -> Task[_Encoded]:
         if is_raw:
-            inputs = {each.name: (each.datatype, each.shape) for each in _metadata(model).inputs}
+            inputs = {each.name: (each.datatype, each.shape) for each in _metadata(request).inputs}
             document = inference.raw_request(inputs, sources)
         return inference.infer(model, document, sources, job_of(request).id, compress)
 
@@ -176,7 +200,8 @@ _EXAMPLE = {
 
 
 def _model_routes(base: str, suffix: str, **schemas: Any) -> list[Route]:
-    schemas = {"op": {"type": "string", "enum": list(STEP_OPS), "default": "round"}} | schemas
+    names = [{"type": "string", "enum": list(STEP_OPS)}, {"type": "string"}]
+    schemas = {"op": {"anyOf": names, "default": "round"}} | schemas
     route = functools.partial(Route, path_schemas=schemas)
     return [
         route("POST", f"{base}/infer", f"v2_infer{suffix}", infer, inference.InferResponse,
@@ -192,7 +217,7 @@ ROUTES = [
     *_model_routes(
         "/v2/models/{op}/versions/{version}",
         "_version",
-        version={"type": "string", "enum": ["1"], "default": "1"},
+        version={"type": "string", "default": "1"},
     ),
     Route("GET", "/v2", "v2_server", server_metadata, ServerMetadata),
     Route("GET", "/v2/health/live", "v2_live", health.live, health.Live),

@@ -11,11 +11,12 @@ from opserve_kernels.graphs.references import Uses, references_of
 from opserve_kernels.graphs.stretch import Stretch, resolved
 from opserve_kernels.planner.cache import Cache
 from opserve_schema import budget
-from opserve_schema.errors import InvalidArgument, TooLarge
+from opserve_schema.errors import InvalidArgument, TooLarge, within
 from opserve_schema.graph import Node, Pipeline, with_references
 from opserve_schema.model import lazy, read
 from opserve_schema.ops.op import ContentOp, roles_of
 from opserve_schema.ops.operands import read_operands
+from opserve_schema.served import ServedStep
 from opserve_schema.tensors.dtypes import BYTES, Array, content_size
 from opserve_schema.tensors.tensor import Sources
 
@@ -131,7 +132,12 @@ class PipelineCall:
     @lazy
     def _graph(self) -> Graph:
         outputs = {f"outputs[{at}]": name for at, name in enumerate(self._pipeline.outputs)}
-        return Graph(read_nodes(self._pipeline.steps, self._sources), (), outputs)
+        nodes = read_nodes(self._pipeline.steps, self._sources)
+        for origin, op, fields in nodes:
+            if op is ServedStep:
+                with origin, within("model"):
+                    fields["model"] = self._sources.model(fields["model"])
+        return Graph(nodes, (), outputs)
 
     def most_work(self) -> int:
         (_, stretch), *others = self._graph.parts

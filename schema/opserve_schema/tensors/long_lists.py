@@ -74,7 +74,8 @@ def _long_lists(text: bytes, keys: Collection[str]) -> Iterator[tuple[int, int]]
     """A list of numbers ends before the next key or the end of its object."""
     if not (simdjson and keys and len(text) > _LONG):
         return
-    opening = re.compile(rb'"(?:%b)"\s*:\s*(?=\[[^"}]{%d})' % ("|".join(keys).encode(), _LONG))
+    any_key = "|".join(map(re.escape, keys)).encode()
+    opening = re.compile(rb'"(?:%b)"\s*:\s*(?=\[[^"}]{%d})' % (any_key, _LONG))
     match = opening.search(text)
     while match:
         budget.spend()

@@ -81,7 +81,7 @@ _READ, _BARE = (Cached, Operand), (list, tuple, Values)
 
 
 class Sources:
-    """Where the tensors of one body come from. The server adds its cache."""
+    """Where the tensors of one body come from. The server adds its cache and its models."""
 
     def __init__(self, tail: memoryview | None = None, infinities_are_overflow: bool = False):
         self.tail = tail
@@ -127,6 +127,9 @@ class Sources:
 
     def recall(self, sha256: str, dtype: DType, shape: Shape) -> Cached:
         raise NotCached("only a server has a cache", missing=[sha256])
+
+    def model(self, name: str) -> Any:
+        raise InvalidArgument("only a server has models; in process, save the pipeline beside it")
 
 
 def read_tensor(given: Any, sources: Sources) -> Array | Cached | Operand | Values:

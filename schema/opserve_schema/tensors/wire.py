@@ -34,6 +34,8 @@ class Style(NamedTuple):
     cached_inline: bool = False
     bare_words: bool = False
     """Writes NaN without quotes, which in a bare list would make it text."""
+    always_nested: bool = False
+    """Refuses data with too many lists, rather than writing it flat."""
 
 
 class Body(NamedTuple):
@@ -41,11 +43,12 @@ class Body(NamedTuple):
 
     chunks: list[bytes | memoryview]
     json_length: int | None = None
+    media_type: str = JSON
 
     def headers(self, length_header: str = JSON_LENGTH) -> dict[str, str]:
         size = {"Content-Length": str(sum(map(len, self.chunks)))}
         if self.json_length is None:
-            return size | {"Content-Type": JSON}
+            return size | {"Content-Type": self.media_type}
         return size | {"Content-Type": BINARY, length_header: str(self.json_length)}
 
     def pieces(self) -> Iterator[bytes | memoryview]:
@@ -170,11 +173,16 @@ class Writer:
             budget.spend(memory=dtypes.content_size(array) if array.dtype == BYTES else 0)
         self._containers += 2  # the tensor's object and its shape
         lists = json_writer.count_lists(array.shape)
-        if not budget.allows("max_json_containers", self._containers + lists):
+        if self.style.always_nested:
+            budget.check("max_json_containers", self._containers + lists, "lists in the reply")
+        elif not budget.allows("max_json_containers", self._containers + lists):
             array, lists = array.reshape(math.prod(array.shape)), 1
         budget.spend_on([lists], budget.OBJECT_BYTES)
         self._containers += lists
-        return Printed.of(json_writer.print_array(array, self.style.int64_as_string))
+        pieces = json_writer.print_array(array, self.style.int64_as_string)
+        if self.style.bare_words and array.dtype.kind == "f":
+            pieces = (piece.replace(b'"', b"") for piece in pieces)
+        return Printed.of(pieces)
 
     def _place(self, raw: memoryview) -> dict[str, int]:
         if gap := -self._tail_size % ALIGNMENT:

@@ -1,0 +1,159 @@
+"""Translates TensorFlow Serving's REST messages, which are also KServe's v1."""
+
+from typing import Any, Literal, NotRequired
+
+import numpy as np
+from typing_extensions import TypedDict
+
+from opserve_app.catalog import Served
+from opserve_app.sources import RequestSources
+from opserve_app.tasks import names_tensors, run_model
+from opserve_kernels.graphs.model import Model
+from opserve_schema import budget
+from opserve_schema.errors import InvalidArgument, OpserveError, brief, not_one_of, within
+from opserve_schema.saved import TensorType
+from opserve_schema.tensors import dtypes, wire
+from opserve_schema.tensors.dtypes import BYTES, Array, DType
+from opserve_schema.tensors.values import Values
+
+_SIGNATURE = "serving_default"
+_DATA_TYPES = {name: f"DT_{name.upper()}" for name in dtypes.BY_NAME} | {
+    "float16": "DT_HALF", "float32": "DT_FLOAT", "float64": "DT_DOUBLE", "bytes": "DT_STRING",
+}  # fmt: skip
+_STYLE = wire.Style(bare_words=True, always_nested=True)
+_ENTRY_BYTES = 8 * budget.OBJECT_BYTES  # the Python objects behind one value of a row
+
+
+class PredictRequest(TypedDict):
+    """Either `instances`, a row for each item of the batch, or `inputs`, whole tensors."""
+
+    signature_name: NotRequired[Literal["serving_default"]]
+    instances: NotRequired[list[Any]]
+    inputs: NotRequired[Any]
+
+
+class PredictResponse(TypedDict):
+    """`predictions` answers `instances`, and `outputs` answers `inputs`."""
+
+    predictions: NotRequired[list[Any]]
+    outputs: NotRequired[Any]
+
+
+class ModelStatus(TypedDict):
+    """KServe reads `name` and `ready`."""
+
+    name: str
+    ready: bool
+    model_version_status: list[dict[str, Any]]
+
+
+class Signatures(TypedDict):
+    model_spec: dict[str, str]
+    metadata: dict[str, Any]
+
+
+def predict(model: Model, request: Any, sources: RequestSources) -> wire.Body:
+    if not isinstance(request, dict) or ("instances" in request) == ("inputs" in request):
+        raise InvalidArgument("the body must be an object with either instances or inputs")
+    if (signature := request.get("signature_name") or _SIGNATURE) != _SIGNATURE:
+        raise not_one_of(signature, [_SIGNATURE], "signature_name")
+    writer = wire.Writer(_STYLE)
+    if "inputs" in request:
+        results = _encoded(run_model(model, request["inputs"], None, sources))
+        outputs = {name: writer.data(array) for name, array in results.items()}
+        return writer.body(
+            {"outputs": next(iter(outputs.values())) if len(outputs) == 1 else outputs}
+        )
+    with within("instances"):
+        columns = _columns(model, request["instances"], sources)
+    try:
+        results = _encoded(run_model(model, columns, None, sources))
+    except OpserveError as error:
+        if error.field and error.field.startswith("inputs"):
+            error.field = error.field.replace("inputs", "instances", 1)
+        raise
+    return writer.body({"predictions": _rows(results, writer)})
+
+
+def _columns(model: Model, rows: Any, sources: RequestSources) -> Any:
+    if isinstance(rows, Values | np.ndarray):
+        return rows
+    if not isinstance(rows, list) or not rows:
+        raise InvalidArgument(f"must be a list of at least one instance, got {brief(rows)}")
+    if not names_tensors(rows[0], model):
+        return rows
+    for index, row in enumerate(rows):
+        if not isinstance(row, dict) or row.keys() != model.inputs.keys():
+            found = list(row) if isinstance(row, dict) else row
+            reason = f"must have the keys {brief(list(model.inputs))}, got {brief(found)}"
+            raise InvalidArgument(reason, f"[{index}]")
+    columns = {}
+    for name, wanted in model.inputs.items():
+        with within(name):
+            columns[name] = _stacked([row[name] for row in rows], wanted.dtype, sources)
+    return columns
+
+
+def _stacked(column: list[Any], dtype: DType, sources: RequestSources) -> Any:
+    """Long lists have been read already, each on its own."""
+    if not any(isinstance(entry, Values) for entry in column):
+        return column
+    arrays = [Values.of(entry, sources.infinities_are_overflow).to_array(dtype) for entry in column]
+    if len(shapes := {array.shape for array in arrays}) > 1:
+        raise InvalidArgument(f"is ragged: instances have the shapes {brief(sorted(shapes))}")
+    budget.spend(memory=sum(array.nbytes for array in arrays))
+    return np.stack(arrays)
+
+
+def _encoded(results: dict[str, Array]) -> dict[str, Array]:
+    """An output whose name ends in `_bytes` is base64, even where it could be text."""
+    for name, array in results.items():
+        if array.dtype == BYTES and name.endswith("_bytes"):
+            budget.spend_on(array.shape, _ENTRY_BYTES)
+            budget.spend(memory=2 * dtypes.content_size(array))
+            values = ({"b64": dtypes.to_base64(value)} for value in array.flat)
+            results[name] = np.fromiter(values, BYTES, array.size).reshape(array.shape)
+    return results
+
+
+def _rows(results: dict[str, Array], writer: wire.Writer) -> Any:
+    first, *others = results.values()
+    if not first.ndim or any(other.shape[:1] != first.shape[:1] for other in others):
+        shapes = brief({name: list(array.shape) for name, array in results.items()})
+        raise InvalidArgument(
+            f"the outputs {shapes} share no first axis to make rows of; send inputs instead",
+            "instances",
+        )
+    if not others:
+        return writer.data(first)
+    budget.check("max_json_containers", len(first) * len(results), "entries of the rows")
+    budget.spend_on([len(first), len(results)], _ENTRY_BYTES)
+    return [
+        {name: writer.data(array[row, ...]) for name, array in results.items()}
+        for row in range(len(first))
+    ]
+
+
+def status(name: str, versions: list[str]) -> ModelStatus:
+    available = {"state": "AVAILABLE", "status": {"error_code": "OK", "error_message": ""}}
+    states = [{"version": version, **available} for version in reversed(versions)]
+    return ModelStatus(name=name, ready=True, model_version_status=states)
+
+
+def signatures(served: Served) -> Signatures:
+    signature = {
+        "inputs": {name: _info(name, kind) for name, kind in served.model.inputs.items()},
+        "outputs": {name: _info(name, kind) for name, kind in served.model.outputs.items()},
+        "method_name": "tensorflow/serving/predict",
+    }
+    return Signatures(
+        model_spec={"name": served.name, "signature_name": "", "version": served.version},
+        metadata={"signature_def": {"signature_def": {_SIGNATURE: signature}}},
+    )
+
+
+def _info(name: str, kind: TensorType | None) -> dict[str, Any]:
+    sizes = [-1 if size is None else size for size in kind.shape] if kind else []
+    shape = {"dim": [{"size": str(size), "name": ""} for size in sizes], "unknown_rank": not kind}
+    dtype = _DATA_TYPES[dtypes.NAMES[kind.dtype]] if kind else "DT_INVALID"
+    return {"dtype": dtype, "tensor_shape": shape, "name": name}

@@ -1,0 +1,131 @@
+"""The served models under /v1: our own routes, and TensorFlow Serving's."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+from starlette.requests import Request
+from starlette.responses import Response
+
+from opserve_app import prediction
+from opserve_app.catalog import Served
+from opserve_app.http.form import Form
+from opserve_app.http.openapi import Route
+from opserve_app.http.replies import (
+    TENSOR_REPLIES,
+    TensorQuery,
+    job_of,
+    json_reply,
+    reply_type,
+    respond,
+    work_on,
+    writer_for,
+)
+from opserve_app.sources import RequestSources
+from opserve_app.tasks import Task, run_model
+from opserve_kernels.graphs.model import Model
+from opserve_schema.errors import InvalidArgument, brief
+from opserve_schema.model import field_names, read
+from opserve_schema.served import Listing, RunModel
+from opserve_schema.tensors import wire
+
+_Work = Callable[[Model, Any, RequestSources], wire.Body]
+
+
+def _served(request: Request) -> Served:
+    path = request.path_params
+    return job_of(request).service.models.find(path["name"], path.get("version"))
+
+
+async def listing(request: Request) -> Response:
+    """Every served model, with its inputs and outputs."""
+    catalog = job_of(request).service.models
+    models: dict[str, Any] = {}
+    for name, versions in catalog.versions.items():
+        model = catalog.find(name).model
+        models[name] = {"versions": [*versions], "inputs": model.inputs, "outputs": model.outputs}
+    return json_reply(Listing(models))
+
+
+async def run(request: Request) -> Response:
+    """Runs a model. A form may have a part for each input."""
+    write = writer_for(request, RunModel)
+
+    def work(model: Model, document: Any, sources: RequestSources) -> wire.Body:
+        asked = read(RunModel, document)
+        return write(run_model(model, asked.inputs, asked.outputs, sources))
+
+    return await _answer(request, work, field_names(RunModel))
+
+
+async def predict(request: Request) -> Response:
+    """Runs a model, as TensorFlow Serving and KServe's v1 do."""
+    return await _answer(request, prediction.predict, prediction.PredictRequest.__annotations__)
+
+
+async def _answer(request: Request, work: _Work, fields: Collection[str]) -> Response:
+    served = _served(request)
+    job_of(request).models.add(served.name)
+
+    def task_for(document: Any, sources: RequestSources) -> Task[wire.Body]:
+        if isinstance(document, Form):
+            document = _nested(document, fields, served.model)
+        return Task(lambda: work(served.model, document, sources))
+
+    # A request that comes before the model waits for it, and misses only the shortcut for lists.
+    keys = ["data", "inputs", "instances", *(served.loaded.inputs if served.loaded else ())]
+    return respond(await work_on(request, task_for, keys, lists=["outputs"]))
+
+
+def _nested(form: Form, fields: Collection[str], model: Model) -> dict[str, Any]:
+    """The parts that are no field go under `inputs`."""
+    document, inputs = form.beside(set(fields) - model.inputs.keys())
+    if inputs and "inputs" in document:
+        raise InvalidArgument(f"is a part, and so are {brief(list(inputs))}; send either", "inputs")
+    for name, wanted in model.inputs.items():
+        given = inputs.get(name)
+        is_one_file = isinstance(given, np.ndarray) and given.dtype.hasobject and given.size == 1
+        if is_one_file:  # which also serves for a scalar
+            inputs[name] = np.reshape(inputs[name], [1] * len(wanted.shape))
+    return document | {"inputs": inputs} if inputs else document
+
+
+async def status(request: Request) -> Response:
+    """200 when a model can be called, with the state of each version."""
+    served, service = _served(request), job_of(request).service
+    service.check_ready()
+    is_pinned = "version" in request.path_params
+    versions = [served.version] if is_pinned else list(service.models.versions[served.name])
+    return json_reply(prediction.status(served.name, versions))
+
+
+async def metadata(request: Request) -> Response:
+    """A model's inputs and outputs, as TensorFlow Serving's one signature."""
+    return json_reply(prediction.signatures(_served(request)))
+
+
+def _model_routes(base: str, suffix: str, **schemas: Any) -> list[Route]:
+    schemas = {"name": {"type": "string", "default": "edges"}} | schemas
+    route = functools.partial(Route, path_schemas=schemas)
+    return [
+        route("POST", f"{base}:run", f"{RunModel.name}{suffix}", run, _RUN_REPLY, body=RunModel,
+              example=RunModel.example, query=TensorQuery, other_replies=TENSOR_REPLIES),
+        route("POST", f"{base}:predict", f"predict{suffix}", predict, prediction.PredictResponse,
+              body=prediction.PredictRequest, example={"instances": RunModel.example["inputs"]}),
+        route("GET", base, f"model_status{suffix}", status, prediction.ModelStatus),
+        route("GET", f"{base}/metadata", f"model_metadata{suffix}", metadata,
+              prediction.Signatures),
+    ]  # fmt: skip
+
+
+_RUN_REPLY = reply_type(RunModel)
+ROUTES = [
+    Route("GET", "/v1/models", "models", listing, Listing),
+    *_model_routes("/v1/models/{name}", ""),
+    *_model_routes(
+        "/v1/models/{name}/versions/{version}",
+        "_version",
+        version={"type": "string", "default": "1"},
+    ),
+]

@@ -1,0 +1,46 @@
+"""The exchanges with a server's models."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from opserve.exchange import Get, Run
+from opserve_schema.saved import TensorType
+from opserve_schema.served import Inputs, RunModel
+from opserve_schema.tensors.dtypes import BY_NAME, Array
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """`inputs` and `outputs` are those of the last version, as `load_model` gives them."""
+
+    versions: list[str]
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType | None]
+
+
+class ListModels(Get):
+    def __init__(self) -> None:
+        super().__init__("/v1/models")
+
+    def result(self) -> dict[str, ServedModel]:
+        return {
+            name: ServedModel(entry["versions"], _types(entry["inputs"]), _types(entry["outputs"]))
+            for name, entry in super().result()["models"].items()
+        }
+
+
+def _types(forms: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: form and TensorType(BY_NAME[form["dtype"]], tuple(form["shape"]))
+        for name, form in forms.items()
+    }
+
+
+def run(
+    name: str, inputs: Inputs, outputs: Sequence[str] | None, version: int | str | None
+) -> Run[dict[str, Array]]:
+    segments = [name] if version is None else [name, "versions", str(version)]
+    model = "/".join(quote(segment, safe="") for segment in segments)
+    return Run(RunModel(inputs, outputs), RunModel.path.format(name=model))

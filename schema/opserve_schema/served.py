@@ -1,0 +1,131 @@
+"""What callers ask of a server's models: their list, a run, and a step of a pipeline."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+from pydantic import NonNegativeInt
+from typing_extensions import TypedDict
+
+from opserve_schema import budget
+from opserve_schema.errors import InvalidArgument, brief, within
+from opserve_schema.model import Converted, Output, field, frozen_model, read, reader
+from opserve_schema.ops.op import ContentOp
+from opserve_schema.ops.operands import Role
+from opserve_schema.tensors import forms
+from opserve_schema.tensors.dtypes import BYTES
+from opserve_schema.tensors.tensor import Sources, TensorLike, read_tensor
+from opserve_schema.tensors.values import Values
+
+Inputs = TensorLike | Mapping[str, TensorLike]
+InputsForm = dict[str, forms.TensorForm] | forms.TensorForm
+
+
+class TypeForm(TypedDict):
+    """A size of null is free."""
+
+    dtype: forms.DTypeName
+    shape: list[NonNegativeInt | None]
+
+
+class Listed(TypedDict):
+    """The types are those of the last version. An output's is null where it is not known."""
+
+    versions: list[str]
+    inputs: dict[str, TypeForm]
+    outputs: dict[str, TypeForm | None]
+
+
+@dataclass
+class Listing:
+    models: dict[str, Listed]
+
+
+def read_references(given: Any) -> list[str]:
+    if not isinstance(given, list | tuple) or not given or set(map(type, given)) != {str}:
+        raise InvalidArgument(f'must be a list of references, like ["step"], got {brief(given)}')
+    budget.check("max_tensors", len(given), "outputs")
+    return list(given)
+
+
+def _as_given(given: Any) -> Any:
+    """Only the model can say what a tensor means."""
+    return given
+
+
+def _sendable(given: Any) -> Any:
+    """A bare list stays one, to take its input's dtype. A list of files goes as raw bytes."""
+    if isinstance(given, dict):
+        return given
+    if not isinstance(tensor := read_tensor(given, Sources()), Values):
+        return tensor
+    return tensor.to_array(BYTES) if tensor.types == {bytes} else given
+
+
+def _sendable_inputs(inputs: Any) -> Any:
+    with within("inputs"):
+        if not isinstance(inputs, Mapping):
+            return _sendable(inputs)
+        sendable = {}
+        for name, given in inputs.items():
+            with within(str(name)):
+                sendable[name] = _sendable(given)
+        return sendable
+
+
+@frozen_model
+class RunModel(ContentOp[dict[str, Output]]):
+    """Runs a served model."""
+
+    name = "run_model"
+    path = "/v1/models/{name}:run"
+    reply_key = "outputs"
+    example: ClassVar[dict[str, Any]] = {"inputs": [[1, 2, 4, 8]]}
+
+    inputs: Annotated[Converted[Inputs, Any], reader(_as_given, InputsForm)] = field(
+        "A tensor for each input's name. A lone tensor serves for a lone input."
+    )
+    outputs: Annotated[
+        Converted[Sequence[str] | None, list[str] | None],
+        reader(read_references, list[str], optional=True),
+    ] = field(
+        "Names of outputs, or of any tensor in the file. All outputs by default.", default=None
+    )
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"inputs": _sendable_inputs(self.inputs)}
+
+
+@frozen_model
+class _StepForm:
+    model: str = field("A served model's name.")
+    inputs: Mapping[str, Any] = field("A tensor or a reference for each of its inputs.")
+
+
+@frozen_model
+class ServedStep(ContentOp[dict[str, Output]]):
+    """A pipeline's step that runs a served model, with the plans that the model keeps."""
+
+    name = "model"
+
+    model: Any = field("Its name, until the server puts the model here.")
+    names: list[str] = field("Of its inputs.")
+    inputs: Annotated[list[Any], Role("own", is_list=True)] = field("In the order of `names`.")
+
+    @staticmethod
+    def flattened(fields: dict[str, Any]) -> dict[str, Any]:
+        """A written step's fields, with its tensors in a list, where references are looked for."""
+        step = read(_StepForm, fields)
+        return {"model": step.model, "names": [*step.inputs], "inputs": [*step.inputs.values()]}
+
+    @classmethod
+    def settled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return fields  # a bare list takes the dtype of the model's input
+
+    @classmethod
+    def sendable(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        inputs = dict(zip(fields["names"], fields["inputs"], strict=True))
+        return {"model": fields["model"], "inputs": _sendable_inputs(inputs)}
+
+    def run(self) -> Any:
+        return self.model.run(dict(zip(self.names, self.inputs, strict=True)))

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.servers import Server
+from tests.service.folders import write_models
+
+
+@pytest.fixture(scope="session")
+def serving(tmp_path_factory):
+    """A server with the models of `folders.py`."""
+    with Server(models=write_models(tmp_path_factory.mktemp("models"))) as running:
+        yield running
+        assert "traceback" not in running.log.lower()
