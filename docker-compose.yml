@@ -1,5 +1,6 @@
 # docker compose up                            one service, on port 8000
 # docker compose --profile replicas up proxy   two replicas behind nginx, on port 8080
+# Both serve the models in ./models, or in the folder that OPSERVE_MODELS names.
 
 x-opserve: &opserve
   build: .
@@ -11,12 +12,18 @@ x-opserve: &opserve
   volumes:
     - kernels:/var/cache/opserve
     - /tmp # uploads are spooled here, so it is a disk and not memory
+    - type: bind
+      source: ${OPSERVE_MODELS:-./models}
+      target: /models
+      read_only: true
+      bind: { create_host_path: true }
 
 x-replica: &replica
   <<: *opserve
   profiles: [replicas]
   environment:
     OPSERVE_API_KEY: ${OPSERVE_API_KEY:-}
+    OPSERVE_MODELS: /models
     OPSERVE_DRAIN_SECONDS: 2
 
 services:
@@ -25,6 +32,7 @@ services:
     ports: ["127.0.0.1:8000:8000"]
     environment:
       OPSERVE_API_KEY: ${OPSERVE_API_KEY:-}
+      OPSERVE_MODELS: /models
 
   replica-1: *replica
   replica-2: *replica

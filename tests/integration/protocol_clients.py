@@ -1,6 +1,10 @@
-"""Drives /v2 with the unchanged tritonclient and kserve clients, in their own environment."""
+"""Drives ops and models with the unchanged tritonclient and kserve, in their own environment.
+
+Takes the server's URL, and a red picture on standard input.
+"""
 
 import asyncio
+import base64
 import itertools
 import json
 import sys
@@ -13,6 +17,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 X, W = np.float32([[[1], [2], [np.inf]]]), np.float32([[[1]], [[10]]])
 RECORD = b"\n\x0f\n\r\n\x01k\x12\x08\n\x06\n\x04ab\0\0"
 SPEC = json.dumps({"k": {"type": "ragged", "dtype": "bytes"}})
+RED = sys.stdin.buffer.read()
 # The model, its inputs, its parameters, and the outputs to expect.
 CASES = [
     ("round", {"input": np.float32([0.5, np.nan])}, {}, {"output": [0, np.nan]}),
@@ -35,6 +40,8 @@ CASES = [
         {"outputs_0": [2**60], "outputs_1": [1]},
     ),
     ("affine", {"input": np.float32([1]), "scale": np.float64([3])}, {}, {"output": [3]}),
+    ("edges", {"signal": np.uint8([[1, 2, 4, 8]])}, {}, {"late": [[[45], [0]]]}),
+    ("pair", {"b": np.float32([[1]]), "a": np.float32([[3]])}, {}, {"difference": [[2]]}),
 ]
 
 
@@ -48,6 +55,10 @@ def drive_triton(url):
     assert client.get_model_metadata("conv")["inputs"][1]["name"] == "filter"
     assert client.get_model_config("round")["name"] == "round"
     assert {"conv", "pad"} < {model["name"] for model in client.get_model_repository_index()}
+    signal = {"name": "signal", "datatype": "UINT8", "shape": [-1, 4]}
+    assert client.get_model_metadata("edges")["inputs"] == [signal]
+    assert client.get_model_config("colour")["input"][0]["data_type"] == "TYPE_STRING"
+    assert client.is_model_ready("times", "2") and not client.is_model_ready("times", "1")
 
     def infer(model, arrays, parameters, names, binary, compression=None):
         inputs = [
@@ -70,6 +81,8 @@ def drive_triton(url):
         records, name = {"records": np.array([RECORD], object)}, "features/k/values"
         result = infer("parse_examples", records, {"features": SPEC}, [name], binary, compression)
         assert result.as_numpy(name)[0] == (b"ab\0\0" if binary else "ab\0\0")
+    colours = infer("colour", {"image": np.array([RED, RED], object)}, {}, [], True)
+    assert colours.as_numpy("mean/rgb").tolist() == [[255, 0, 0]] * 2
     with np.testing.assert_raises_regex(InferenceServerException, "not an allowed padding type"):
         infer("conv", {"input": X, "filter": W}, {"padding": "same"}, [], True)
 
@@ -96,6 +109,17 @@ async def drive_kserve(url):
     await client.close()
 
 
+async def drive_kserve_v1(url):
+    async with kserve.InferenceRESTClient(kserve.RESTConfig(protocol="v1")) as client:
+        assert await client.is_server_live(url, headers={"Accept": "application/json"})
+        assert await client.is_model_ready(url, "colour")
+        image = {"b64": base64.b64encode(RED).decode()}
+        reply = await client.infer(url, {"instances": [image]}, model_name="colour")
+        assert reply == {"predictions": [[255, 0, 0]]}
+        assert await client.infer(url, {"inputs": [1]}, model_name="times") == {"outputs": [10]}
+
+
 if __name__ == "__main__":
     drive_triton(sys.argv[1])
     asyncio.run(drive_kserve(sys.argv[1]))
+    asyncio.run(drive_kserve_v1(sys.argv[1]))

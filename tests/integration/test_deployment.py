@@ -101,19 +101,49 @@ def test_docker_files():
     run(BIN / "hadolint", "Dockerfile")
     assert run("docker-compose", "config", "--services").split() == ["opserve"]
     assert "proxy" in run("docker-compose", "--profile", "replicas", "config", "--services")
+    config = run("docker-compose", "--profile", "replicas", "config", OPSERVE_MODELS="mine")
+    for name in ("opserve", "replica-1"):
+        service = yaml.safe_load(config)["services"][name]
+        sources = {volume["target"]: volume.get("source") for volume in service["volumes"]}
+        assert sources[service["environment"]["OPSERVE_MODELS"]] == str(ROOT / "mine")
 
 
-def test_kubernetes_manifests(tmp_path):
-    built = run("kubectl", "kustomize", "deploy/kubernetes")
-    service = yaml.safe_load((ROOT / "deploy/kubernetes/kserve/inference-service.yaml").read_text())
-    # KServe's own schema is not at hand, but its predictor is a Pod's.
-    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": service["metadata"]}
-    pod["spec"] = {k: v for k, v in service["spec"]["predictor"].items() if k != "minReplicas"}
-    assert pod["spec"]["terminationGracePeriodSeconds"] > 100 and "OPSERVE_API_KEY" in str(pod)
-    (tmp_path / "all.yaml").write_text(f"{built}---\n{yaml.dump(pod)}")
+@pytest.mark.parametrize(
+    ("folder", "source"), [(".", "configMap"), ("claim", "persistentVolumeClaim")]
+)
+def test_kubernetes_manifests(tmp_path, folder, source):
+    (tmp_path / "all.yaml").write_text(
+        built := run("kubectl", "kustomize", f"deploy/kubernetes/{folder}")
+    )
     run(BIN / "kubernetes-validate", "--strict", tmp_path / "all.yaml")
-    kinds = {each["kind"] for each in yaml.safe_load_all(built)}
-    assert kinds == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"}
+    kinds = {each["kind"]: each for each in yaml.safe_load_all(built)}
+    assert set(kinds) == {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudget"}
+    pod = kinds["Deployment"]["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
+    assert {"name": "OPSERVE_MODELS", "value": mounts["models"]} in container["env"]
+    assert {"name", source} in [set(each) for each in pod["volumes"] if each["name"] == "models"]
+
+
+def test_kserve_manifests(tmp_path):
+    """KServe's own schemas are not at hand, but it makes a Pod of these two."""
+    service, runtime = (
+        yaml.safe_load((ROOT / f"deploy/kubernetes/kserve/{name}.yaml").read_text())
+        for name in ("inference-service", "serving-runtime")
+    )
+    spec, (container,) = service["spec"]["predictor"], runtime["spec"]["containers"]
+    del spec["minReplicas"]
+    model = spec.pop("model")
+    assert model["runtime"] == runtime["metadata"]["name"] and model["storageUri"]
+    assert model["modelFormat"]["name"] == runtime["spec"]["supportedModelFormats"][0]["name"]
+    container["env"] += model["env"]
+    assert {"name": "OPSERVE_MODELS", "value": "/mnt/models"} in container["env"]
+    assert spec["terminationGracePeriodSeconds"] > 100 and "OPSERVE_API_KEY" in str(container)
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": service["metadata"]}
+    (tmp_path / "pod.yaml").write_text(
+        yaml.dump(pod | {"spec": spec | {"containers": [container]}})
+    )
+    run(BIN / "kubernetes-validate", "--strict", tmp_path / "pod.yaml")
 
 
 @contextmanager

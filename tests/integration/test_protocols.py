@@ -5,12 +5,22 @@ from pathlib import Path
 
 import pytest
 
-from tests.servers import ROOT
+from tests.servers import ROOT, Server
+from tests.service.folders import picture, write_models
 
 
-def test_tritonclient_and_kserve(server):
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    folder = write_models(tmp_path_factory.mktemp("models"))
+    (folder / "round.json").unlink()  # which would hide the op
+    with Server(models=folder) as running:
+        yield running
+
+
+def test_tritonclient_and_kserve(serving):
     script = Path(__file__).with_name("protocol_clients.py")
-    subprocess.run([ROOT / ".venv-protocol/bin/python", script, server.url], check=True)
+    command = [ROOT / ".venv-protocol/bin/python", script, serving.url]
+    subprocess.run(command, input=picture("red"), check=True)
 
 
 @pytest.mark.parametrize(("program", "source"), [("java", "Post.java"), ("node", "post.mjs")])
@@ -32,9 +42,13 @@ def test_other_languages_default_clients(server, tmp_path, program, source):
     assert (inferred["outputs"][0]["data"], report["records"]) == ([2], 120)
 
 
-def test_schemathesis_finds_no_500_and_no_reply_outside_its_schema(server, tmp_path):
+def test_schemathesis_finds_no_500_and_no_reply_outside_its_schema(serving, tmp_path):
+    # Or nearly every name that it invents for a model would end at a 404.
+    (tmp_path / "schemathesis.toml").write_text(
+        '[parameters]\n"path.name" = "edges"\n"path.version" = "1"'
+    )
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
-    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
+    command = [Path(sys.executable).with_name("schemathesis"), "run", f"{serving.url}/openapi.json"]
     command += ["--checks", f"{checks},response_schema_conformance", "--seed", "1"]
     command += ["--max-examples", "15", "--phases", "examples,fuzzing"]
     subprocess.run([*command, "--suppress-health-check", "all"], check=True, cwd=tmp_path)

@@ -32,6 +32,7 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           env:
+            - { name: OPSERVE_MODELS, value: /models }
             - { name: OPSERVE_DRAIN_SECONDS, value: "10" }
             # The kubelet cannot see the nameless files of uploads, so sizeLimit does not hold them.
             - { name: OPSERVE_MAX_DISK_BYTES, value: "32000000000" }
@@ -45,7 +46,7 @@ spec:
           startupProbe:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 2
-            failureThreshold: 60
+            failureThreshold: 150 # kernels compile, and then models load
           readinessProbe:
             httpGet: { path: /readyz, port: http }
             periodSeconds: 3
@@ -58,6 +59,9 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: tmp, mountPath: /tmp }
+            - { name: models, mountPath: /models, readOnly: true }
       volumes:
         - name: tmp
           emptyDir: { sizeLimit: 32Gi }
+        - name: models # a ConfigMap holds 1 MiB; ../claim is for larger ones
+          configMap: { name: opserve-models, optional: true }
