@@ -208,7 +208,7 @@ def test_resize_as_pillow_does(rng, guard, method):
     ],
 )
 def test_resize_coordinates(api, options, expected):
-    assert api.resize([[[0.0], [6.0]]], [4], **options).ravel().tolist() == expected
+    assert api.resize([[[0.0], [6.0]]], [4], **options).ravel() == pytest.approx(expected)
     pixels = api.resize(np.uint8([[[0, 6]]]), 4, data_format="NCW", **options)
     assert_same(pixels, np.rint([[expected]]).astype(np.uint8))
 

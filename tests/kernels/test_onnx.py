@@ -37,14 +37,15 @@ def test_types_and_what_is_fused(tmp_path):
     assert (model.inputs["x"].dtype, model.inputs["x"].shape) == (np.float32, (None, 3, None, None))
     assert model.outputs["y"].shape == (None, 5)
     steps = [(step.kernel, step.names) for step in model.profile(noise(1, 3, 32, 32)).steps]
-    assert steps[:5] == [
-        ("transpose", ("padded",)),
-        ("conv direct", ("padded", "a", "b", "c")),
+    assert steps[:6] == [
+        ("pad", ("padded",)),
+        ("transpose", ("a",)),
+        ("conv direct", ("a", "b", "c")),
         ("conv grouped", ("d",)),
         ("elementwise", ("gate", "e")),
         ("conv winograd", ("f", "g")),
     ]
-    assert [kernel.split()[0] for kernel, _ in steps[5:]] == ["pool", "reduce", "conv", "normalize"]
+    assert [kernel.split()[0] for kernel, _ in steps[6:]] == ["pool", "reduce", "conv", "normalize"]
 
 
 def test_an_input_that_decides_a_shape(tmp_path):

@@ -26,7 +26,7 @@ _SMALL = (*range(1, 17), *(32 << doublings for doublings in range(8)))
 def output_types(graph: Graph, definition: Definition) -> dict[str, TensorType | None]:
     """None where no size that was tried will do. An error that no size changes is raised."""
     with suppress(InvalidArgument, NeedsValue):
-        _trial(graph, definition, 1)  # which refuses a tensor too large for any machine
+        _trial(graph, definition, 1, is_real=True)  # which refuses what no machine could hold
     trials = _trials(graph, definition)
     types: dict[str, TensorType | None] = {}
     for name, reference in definition.outputs.items():
@@ -58,7 +58,9 @@ def _merged(found: list[Operand]) -> TensorType:
     return TensorType(found[0].dtype, tuple(shape))
 
 
-def _trial(graph: Graph, definition: Definition, size: int) -> dict[str, Operand]:
+def _trial(
+    graph: Graph, definition: Definition, size: int, is_real: bool = False
+) -> dict[str, Operand]:
     values = {
         input_reference(name): Operand(
             given.dtype, tuple(size if each is None else each for each in given.shape)
@@ -67,9 +69,7 @@ def _trial(graph: Graph, definition: Definition, size: int) -> dict[str, Operand
     }
     for span, stretch in graph.parts:
         if stretch:
-            values |= zip(
-                stretch.writes, stretch.draft(values, is_real=size == 1).results, strict=True
-            )
+            values |= zip(stretch.writes, stretch.draft(values, is_real).results, strict=True)
             continue
         for node in graph.nodes[span.start : span.stop]:
             for name, array in graph.uses.pick(node.origin.name, _run_on_nothing(node)).items():

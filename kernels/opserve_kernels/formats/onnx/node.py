@@ -117,7 +117,8 @@ def _translate(draft: Draft, node: OnnxNode) -> list[Operand]:
             Scope(draft, node), *arguments, **node.attributes
         )
     except OpserveError as error:
-        error.reason, error.field = f"{node.op_type} of {node.inputs}: {error}", None
+        given = f" of {node.inputs}" * draft.is_real  # a trial's sizes would mean nothing to a user
+        error.reason, error.field = f"{node.op_type}{given}: {error}", None
         raise
     except _MISFITS as error:
         raise InvalidArgument(
