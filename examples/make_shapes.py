@@ -1,6 +1,8 @@
 """Writes models/shapes.onnx, which tells a disc from a square and a diamond by their edges.
 
-python examples/make_shapes.py [FILE]
+It also draws disc.jpg. Nothing is trained: the weights are worked out below.
+
+python examples/make_shapes.py [FOLDER]
 """
 
 import sys
@@ -9,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx.parser
+from PIL import Image, ImageDraw
 
 GRAPH = """
 <ir_version: 8, opset_import: ["" : 17]>
@@ -37,4 +40,11 @@ model = onnx.parser.parse_model(GRAPH)
 for name, values in weights.items():
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, "f4"), name))
 onnx.checker.check_model(model, full_check=True)
-onnx.save(model, sys.argv[1] if sys.argv[1:] else Path(__file__).parent / "models/shapes.onnx")
+
+folder = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).parent
+(folder / "models").mkdir(parents=True, exist_ok=True)
+onnx.save(model, folder / "models/shapes.onnx")
+
+picture = Image.new("RGB", (160, 120), "ivory")
+ImageDraw.Draw(picture).ellipse((40, 20, 120, 100), "teal")
+picture.save(folder / "disc.jpg")

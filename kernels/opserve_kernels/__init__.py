@@ -5,6 +5,8 @@ from opserve_kernels.formats.pipeline import save_pipeline as save_pipeline
 from opserve_kernels.graphs.graph import run_pipeline as _run_pipeline
 from opserve_kernels.graphs.model import Model as Model
 from opserve_kernels.graphs.model import load_model as load_model
+from opserve_kernels.graphs.profile import Profile as Profile
+from opserve_kernels.graphs.profile import StepProfile as StepProfile
 from opserve_kernels.prepared import PreparedConv as PreparedConv
 from opserve_kernels.records.tfrecord.convert import convert_tfrecord as convert_tfrecord
 from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord as inspect_tfrecord

@@ -10,6 +10,7 @@ from opserve_schema.errors import (
     Unavailable,
 )
 from opserve_schema.ops.examples import Batch, Spec
+from opserve_schema.ops.reducing import Best
 from opserve_schema.porting.explain import Explanation
 from opserve_schema.records.features import (
     FixedLenFeature,
@@ -25,11 +26,13 @@ from opserve_schema.records.features import (
     string,
 )
 from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
+from opserve_schema.saved import TensorType
 from opserve_schema.tensors.tensor import Cached
 
 __all__ = [
-    "Batch", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats", "FixedLenFeature",
-    "FixedLenSequenceFeature", "InvalidArgument", "OpserveError", "Padded", "Ragged",
-    "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec", "Timeout", "TooLarge",
-    "Unauthenticated", "Unavailable", "VarLenFeature", "float32", "int64", "string",
+    "Batch", "Best", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats",
+    "FixedLenFeature", "FixedLenSequenceFeature", "InvalidArgument", "OpserveError", "Padded",
+    "Ragged", "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec", "TensorType",
+    "Timeout", "TooLarge", "Unauthenticated", "Unavailable", "VarLenFeature", "float32", "int64",
+    "string",
 ]  # fmt: skip

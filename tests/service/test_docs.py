@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 from opserve_app.settings import Settings
+from opserve_kernels.formats.onnx.table import TRANSLATIONS
+from opserve_schema.ops.functions import FUNCTIONS
+from opserve_schema.ops.table import OPS
 from tests.servers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,9 +26,10 @@ BLOCKS = [
 
 
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
-def test_a_code_block(server, tmp_path, language, code):
+def test_a_code_block(showcase, tmp_path, language, code):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "app/opserve_app/static/sample.tfrecord", tmp_path)
-    code = code.replace("localhost:8000", f"127.0.0.1:{server.port}")
+    code = code.replace("localhost:8000", f"127.0.0.1:{showcase.port}")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]
     output = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
@@ -41,3 +45,15 @@ def test_links_lead_somewhere_and_every_setting_is_listed():
             assert (page.parent / target).exists(), (page.name, target)
     listed = set(re.findall(r"OPSERVE_(\w+)", (ROOT / "docs/operations.md").read_text()))
     assert listed == {name.upper() for name in Settings.model_fields}
+
+
+def test_the_listed_onnx_ops_are_those_of_the_table():
+    table = (ROOT / "docs/models.md").read_text().split("| kind | ops |")[1].split("\n\n")[0]
+    assert sorted(re.findall(r"\b[A-Z]\w+", table)) == sorted([*TRANSLATIONS, "Constant"])
+
+
+def test_every_op_and_function_is_named():
+    def quoted(page):
+        return set(re.findall(r"`(\w+)`", (ROOT / "docs" / page).read_text()))
+
+    assert OPS.keys() - quoted("python.md") == FUNCTIONS.keys() - quoted("tensors.md") == set()

@@ -25,10 +25,12 @@ from opserve_app.http.replies import (
 from opserve_app.sources import RequestSources
 from opserve_app.tasks import Task, run_model
 from opserve_kernels.graphs.model import Model
-from opserve_schema.errors import InvalidArgument, brief
+from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import field_names, read
+from opserve_schema.saved import TensorType
 from opserve_schema.served import Listing, RunModel
 from opserve_schema.tensors import wire
+from opserve_schema.tensors.dtypes import BYTES
 
 _Work = Callable[[Model, Any, RequestSources], wire.Body]
 
@@ -83,12 +85,24 @@ def _nested(form: Form, fields: Collection[str], model: Model) -> dict[str, Any]
     document, inputs = form.beside(set(fields) - model.inputs.keys())
     if inputs and "inputs" in document:
         raise InvalidArgument(f"is a part, and so are {brief(list(inputs))}; send either", "inputs")
-    for name, wanted in model.inputs.items():
-        given = inputs.get(name)
-        is_one_file = isinstance(given, np.ndarray) and given.dtype.hasobject and given.size == 1
-        if is_one_file:  # which also serves for a scalar
-            inputs[name] = np.reshape(inputs[name], [1] * len(wanted.shape))
+    for name in inputs.keys() & model.inputs.keys():
+        with within("inputs", name):
+            inputs[name] = _fitted(inputs[name], model.inputs[name])
     return document | {"inputs": inputs} if inputs else document
+
+
+def _fitted(part: Any, wanted: TensorType) -> Any:
+    """One file serves for any rank. The two usual slips with curl get their own words."""
+    if isinstance(part, str) and wanted.shape:
+        raise InvalidArgument(f"is the text {brief(part)}; curl sends a file if @ leads its name")
+    if not (isinstance(part, np.ndarray) and part.dtype == BYTES):
+        return part
+    if wanted.dtype != BYTES:
+        raise InvalidArgument(
+            f"must be {wanted}; send a .npy file, or for an image call a saved pipeline that "
+            "starts with decode_image"
+        )
+    return part.reshape([1] * len(wanted.shape)) if part.size == 1 else part
 
 
 async def status(request: Request) -> Response:

@@ -63,15 +63,15 @@ def _together(
 ) -> dict[str, Array]:
     """Each file serves the input that it was given for or is named after, or else the next one."""
     names = [name or (path.stem if path.stem in types else None) for path, name in files]
-    if len(files) != len(types) or len(set(filter(None, names))) != len(list(filter(None, names))):
+    unclaimed = [name for name in types if name not in names]
+    if len(files) != len(types) or len(unclaimed) != names.count(None):
         raise InvalidArgument(
             f"the model takes {brief(list(types))}; give one file for each, as NAME=FILE, "
             "or .npz files that hold them all"
         )
-    unclaimed = (name for name in types if name not in names)
     arrays, decoders = {}, []
     for (path, _), claimed in zip(files, names, strict=True):
-        name = next(unclaimed) if claimed is None else claimed
+        name = unclaimed.pop(0) if claimed is None else claimed
         if claimed is None:
             feeding.note(f"{brief(name)} takes {path}, by its place")
         if path.suffix.lower() in images.SUFFIXES:
