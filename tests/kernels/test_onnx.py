@@ -126,7 +126,7 @@ def test_bad_external_data(tmp_path, entries, error, says):
 def test_all_that_is_missing_is_named_at_once(tmp_path):
     body = """
     a = Det(x)  b = Det(a)  c = Relu <beta = 1> (b)  d = Pad <mode = "mirror"> (c, x)
-    e, indices = MaxPool <kernel_shape = [2]> (d)  f = Cast <to = 16> (e)  y = my.Thing(f)
+    e, more = GlobalMaxPool(d)  f = Cast <to = 16> (e)  y = my.Thing(f)
     """
     with pytest.raises(InvalidArgument) as refusal:
         load(model_of("(float[N] x, complex64[1] z) => (float[N] y)", body), tmp_path)
@@ -136,7 +136,7 @@ def test_all_that_is_missing_is_named_at_once(tmp_path):
         "  the op Det is not supported, at node 'a', node 'b'",
         "  Relu with attribute 'beta' is not supported, at node 'c'",
         "  Pad with mode='mirror' is not supported, at node 'd'",
-        "  MaxPool with 2 outputs is not supported, at node 'e'",
+        "  GlobalMaxPool with 2 outputs is not supported, at node 'e'",
         "  the dtype BFLOAT16 is not supported, at node 'f'",
         "  the op my.Thing is not supported, at node 'y' (in m.onnx)",
     ]

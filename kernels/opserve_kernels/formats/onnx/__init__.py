@@ -1,3 +1,12 @@
 """ONNX files. Each op is a function that calls our ops; the modules below fill the table."""
 
-from opserve_kernels.formats.onnx import arithmetic, arrays, layers, resize  # noqa: F401
+from opserve_kernels.formats.onnx import (  # noqa: F401
+    arithmetic,
+    arrays,
+    branches,
+    indexing,
+    layers,
+    products,
+    recurrent,
+    resize,
+)

@@ -9,6 +9,7 @@ import numpy as np
 from opserve_kernels.formats.onnx.node import Scope
 from opserve_kernels.formats.onnx.table import Given, translates
 from opserve_kernels.formats.onnx.tensors import DTYPES
+from opserve_schema.ops.arrays import Pad, resolve_axes
 from opserve_schema.ops.elementwise import Where
 from opserve_schema.ops.indexing import Slice
 from opserve_schema.ops.reducing import Softmax, TopK
@@ -118,6 +119,16 @@ def _selu(
     return g.map("mul", _elu(g, x, alpha=alpha), gamma)
 
 
+@translates("Celu")
+def _celu(g: Scope, x: Operand, /, *, alpha: float = 1) -> Operand:
+    return g.map("mul", _elu(g, g.map("div", x, alpha)), alpha)
+
+
+@translates("ThresholdedRelu")
+def _thresholded_relu(g: Scope, x: Operand, /, *, alpha: float = 1) -> Operand:
+    return _where(g, g.map("greater", x, alpha), x, g.constant(0, x.dtype))
+
+
 @translates("Mish")
 def _mish(g: Scope, x: Operand, /) -> Operand:
     return g.map("mul", g.map("tanh", g.map("softplus", x)), x)
@@ -178,6 +189,32 @@ def _log_sum_exp(g: Scope, x: Operand, axes: Given, keepdims: int) -> Operand:
     largest = g.map("min", g.map("max", g.reduce("max", x, axes), -limit), limit)
     total = g.reduce("sum", g.map("exp", g.map("sub", x, largest)), axes, keepdims)
     return g.map("add", g.map("log", total), g.reshape(largest, *total.shape))
+
+
+@translates("LpNormalization")
+def _lp_normalize(g: Scope, x: Operand, /, *, axis: int = -1, p: Literal[1, 2] = 2) -> Operand:
+    """Zeros stay zeros."""
+    norm = _reduce(_REDUCTIONS[f"ReduceL{p}"], g, x, [axis])
+    return g.map("div", x, g.map("max", norm, float(np.finfo(x.dtype).tiny)))
+
+
+@translates("CumSum", since=11)
+def _cumulative_sum(
+    g: Scope, x: Operand, axis: Given, /, *, exclusive: int = 0, reverse: int = 0
+) -> Operand:
+    """Each round adds the sums so far to themselves, moved twice as far as in the last."""
+    (axis,) = resolve_axes(g.numbers(axis), x.shape)
+    size = x.shape[axis]
+
+    def moved(y: Operand, by: int) -> Any:
+        pads = [(0, 0)] * x.ndim
+        pads[axis] = (0, by) if reverse else (by, 0)
+        return g(Pad, g(Slice, y, *([[by], [size]] if reverse else [[0], [-by]]), [axis]), pads)
+
+    x = moved(x, 1) if exclusive and size else x
+    for doublings in range(max(size - 1, 0).bit_length()):
+        x = g.map("add", x, moved(x, 1 << doublings))
+    return x
 
 
 def _find(

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Fixed, Given, translates
+from opserve_kernels.formats.onnx.table import Given, translates
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.arrays import Concat, Pad, Split, Transpose, resolve_axes
 from opserve_schema.ops.indexing import Expand, Gather, Slice
@@ -21,11 +21,18 @@ def _identity(g: Scope, x: Operand, /) -> Operand:
 
 @translates("Dropout", outputs=2)
 def _dropout(
-    g: Scope, x: Operand, /, ratio: Given = None, training_mode: Fixed = None, *, seed: int = 0
-) -> Any:
-    if any(g.numbers(training_mode) or ()):
+    g: Scope, x: Operand, /, ratio: Given = None, training_mode: Given = None, *,
+    seed: int | None = None,
+) -> Any:  # fmt: skip
+    """In training mode, a seed gives the same mask in every run, as in ONNX's reference."""
+    (share,) = (g.numbers(ratio) or [0.5]) if any(g.numbers(training_mode) or ()) else [0]
+    if not share:
+        return [x, g(Expand, np.array(True), x.shape)] if g.outputs > 1 else x
+    if seed is None:
         raise InvalidArgument("is in training mode; export the model for inference")
-    return [x, g(Expand, np.array(True), x.shape)] if g.outputs > 1 else x
+    g.draft.before_making(x.size * 2 * np.float64().itemsize)
+    mask = g.constant(np.random.RandomState(seed).uniform(size=x.shape) >= share, bool)
+    return [g.map("div", g.map("mul", x, g.cast(mask, x.dtype)), 1 - share), mask]
 
 
 @translates("Shape")

@@ -1,8 +1,10 @@
 """Convolution, matrix products, pooling and normalization. All have channels first."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Literal
 
+from opserve_kernels.formats.onnx.indexing import where_largest
 from opserve_kernels.formats.onnx.node import Scope
 from opserve_kernels.formats.onnx.table import translates
 from opserve_schema.errors import InvalidArgument
@@ -120,7 +122,7 @@ def _pool(
     kernel_shape: list[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
     count_include_pad: int = 0, dilations: Ints = None, pads: Ints = None, storage_order: int = 0,
     strides: Ints = None,
-) -> Operand:  # fmt: skip
+) -> list[Operand]:  # fmt: skip
     if ceil_mode and count_include_pad and max(dilations or [1]) > 1:
         raise InvalidArgument(
             "has dilations, ceil_mode and count_include_pad, on which ONNX and its runtimes differ"
@@ -128,36 +130,55 @@ def _pool(
     window = _window(x, kernel_shape, auto_pad, pads, strides, dilations)
     window |= {"ceil_mode": bool(ceil_mode), "count_padding": bool(count_include_pad)}
     floats = x if x.dtype.kind == "f" else g.cast(x, BY_NAME["float32"])  # int8 or uint8
-    y = g(Pool, floats, mode, kernel_shape, data_format=formats(x)["data_format"], **window)
-    return g.cast(y, x.dtype)
+    pool = Pool(floats, mode, kernel_shape, data_format=formats(x)["data_format"], **window)
+    y = g.cast(g.draft.lower(pool), x.dtype)
+    if g.outputs == 1:
+        return [y]
+    return [y, where_largest(g, floats, pool.geometry.axes, bool(storage_order))]
 
 
 def _global_pool(function: str, g: Scope, x: Operand, /) -> Operand:
     return g.reduce(function, x, range(2, x.ndim))
 
 
-translates("MaxPool")(functools.partial(_pool, "max"))
+translates("MaxPool", outputs=2)(functools.partial(_pool, "max"))
 translates("AveragePool")(functools.partial(_pool, "avg"))
 translates("GlobalMaxPool")(functools.partial(_global_pool, "max"))
 translates("GlobalAveragePool")(functools.partial(_global_pool, "mean"))
 
 
-@translates("BatchNormalization")
+@translates("BatchNormalization", outputs=3)
 def _batch_norm(
     g: Scope, x: Operand, scale: Operand, shift: Operand, mean: Operand, variance: Operand, /, *,
     epsilon: float = 1e-5, momentum: float = 0.9, spatial: Literal[1] = 1,
-    training_mode: Literal[0] = 0,
-) -> Any:  # fmt: skip
+    training_mode: int = 0,
+) -> list[Operand]:  # fmt: skip
+    """In training mode, as without running statistics in PyTorch, it takes the batch's own."""
     scale, shift, mean, variance = (g.cast(t, x.dtype) for t in (scale, shift, mean, variance))
+    running = []
+    if training_mode:
+        others = [0, *range(2, x.ndim)]
+        found = [g.reshape(each, scale.size) for each in _spread(g, x, others)]
+        for old, new in zip((mean, variance), found, strict=True):
+            running.append(g.map("add", g.map("mul", g.map("sub", old, new), momentum), new))
+        mean, variance = found
+    elif g.outputs > 1:
+        raise InvalidArgument("gives statistics, which needs training_mode")
     factor = g.map("div", scale, g.map("sqrt", g.map("add", variance, epsilon)))
-    return g(Affine, x, factor, g.map("sub", shift, g.map("mul", mean, factor)), min(1, x.ndim - 1))
+    shift = g.map("sub", shift, g.map("mul", mean, factor))
+    return [g(Affine, x, factor, shift, min(1, x.ndim - 1)), *running]
+
+
+def _spread(g: Scope, x: Operand, axes: Sequence[int]) -> tuple[Operand, Operand]:
+    """The mean and the variance."""
+    mean = g.reduce("mean", x, axes)
+    centred = g.map("sub", x, mean)
+    return mean, g.reduce("mean", g.map("mul", centred, centred), axes)
 
 
 def _moments(g: Scope, x: Operand, axes: range, epsilon: float) -> tuple[Operand, Operand]:
     """The mean, and one over the standard deviation."""
-    mean = g.reduce("mean", x, axes)
-    centred = g.map("sub", x, mean)
-    variance = g.reduce("mean", g.map("mul", centred, centred), axes)
+    mean, variance = _spread(g, x, axes)
     return mean, g.map("reciprocal", g.map("sqrt", g.map("add", variance, epsilon)))
 
 

@@ -36,6 +36,7 @@ class OnnxNode(Op[list[Any]]):
     op_type: str = field("A key of the table.")
     opset: int = field("The model's.")
     given: Any = field("For each input, whether it is there.")
+    fed: Any = field("For each input, whether it is one of the model's own.")
     outputs: int = field("How many there are.")
     attributes: Any = field("By name.")
     algorithm: Algorithm = field(ALGORITHM, default="direct")
@@ -50,7 +51,7 @@ class Scope:
 
     def __init__(self, draft: Draft, node: OnnxNode) -> None:
         self.draft, self.opset, self.outputs = draft, node.opset, node.outputs
-        self.algorithm = node.algorithm
+        self.algorithm, self.fed = node.algorithm, node.fed
 
     def __call__(self, op: Any, *arguments: Any, **fields: Any) -> Any:
         return self.draft.lower(op(*arguments, **fields))
@@ -109,7 +110,7 @@ def _unrounded(draft: Draft, x: Operand) -> Operand:
 @lowers(OnnxNode)
 def _translate(draft: Draft, node: OnnxNode) -> list[Operand]:
     inputs = list(node.inputs)
-    is_half = any(x.dtype == _HALF for x in inputs) and not node.op_type.startswith("Cast")
+    is_half = any(x.dtype == _HALF for x in inputs) and not node.op_type.startswith(("Cast", "If"))
     inputs = [_unrounded(draft, x) if is_half else x for x in reversed(inputs)]
     arguments = [inputs.pop() if is_given else None for is_given in node.given]
     try:

@@ -11,6 +11,7 @@ import numpy as np
 
 from opserve_kernels.codegen.jit import no_fork
 from opserve_kernels.formats.definition import Definition, input_reference
+from opserve_kernels.formats.onnx.branches import BRANCHES, Branch, pass_outer_tensors
 from opserve_kernels.formats.onnx.node import OnnxNode
 from opserve_kernels.formats.onnx.table import TRANSLATIONS, missing_support
 from opserve_kernels.formats.onnx.tensors import Unsupported, dtype_name, read_array, read_type
@@ -33,7 +34,8 @@ _CONSTANTS = {
 
 
 def read_onnx(path: Path) -> Definition:
-    return _Reader(_parse(path), path).read()
+    pass_outer_tensors((model := _parse(path)).graph)
+    return _Reader(model, path).read()
 
 
 def _parse(path: Path) -> Any:
@@ -61,7 +63,7 @@ def _text(name: str | bytes) -> str:
 
 class _Reader:
     def __init__(self, model: Any, path: Path) -> None:
-        self._graph, self._path = model.graph, path
+        self._model, self._graph, self._path = model, model.graph, path
         self._opset = next((o.version for o in model.opset_import if o.domain in _DOMAINS), 0)
         self._weights: dict[str, Cached] = {}
         self._references: dict[str, str] = {}
@@ -137,6 +139,7 @@ class _Reader:
                 "op_type": op,
                 "opset": self._opset,
                 "given": list(map(bool, inputs)),
+                "fed": [self._references.get(name) == input_reference(name) for name in inputs],
                 "outputs": len(outputs),
                 "attributes": attributes,
             }
@@ -169,7 +172,17 @@ class _Reader:
                 return attribute.i if attribute.type == attribute.INT else attribute.f
             case attribute.INTS | attribute.FLOATS:
                 return list(attribute.ints or attribute.floats)
+            case attribute.STRINGS:
+                return list(map(_text, attribute.strings))
+            case attribute.GRAPH if attribute.name in BRANCHES:
+                return self._branch(attribute.g)
         raise Unsupported(f"the type of the attribute {brief(_text(attribute.name))}")
+
+    def _branch(self, graph: Any) -> Branch:
+        reader = _Reader(self._model, self._path)
+        reader._graph, reader._lacking = graph, self._lacking
+        inner = reader.read()
+        return Branch(inner, [inner.outputs[_text(value.name)] for value in graph.output])
 
 
 def _op_name(node: Any) -> str:

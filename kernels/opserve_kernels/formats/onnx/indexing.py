@@ -1,0 +1,126 @@
+"""The ops that read or write single elements by index. Each ends in one flat `gather`."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from opserve_kernels.formats.onnx.node import Scope
+from opserve_kernels.formats.onnx.table import translates
+from opserve_kernels.planner.draft import Action, Step
+from opserve_kernels.planner.plan import Run
+from opserve_kernels.planner.program import Program
+from opserve_schema.ops.arrays import Concat
+from opserve_schema.ops.indexing import Gather
+from opserve_schema.ops.window import Axis
+from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.tensor import Operand
+
+_INDEX_BYTES = 8
+
+
+def _counted(g: Scope, count: int, step: int) -> Operand:
+    g.draft.before_making(2 * count * _INDEX_BYTES)
+    return g.constant(np.arange(count) * step)
+
+
+def _offsets(g: Scope, shape: Shape, axis: int, indices: Operand) -> Any:
+    """Looked up, not multiplied, so that negative indices wrap and wrong ones are refused."""
+    return g(Gather, _counted(g, shape[axis], math.prod(shape[axis + 1 :])), indices)
+
+
+def _places(g: Scope, shape: Shape, indices: Operand, axis: int) -> Operand:
+    """Where each element lies in the flat tensor, when an index replaces one of its coordinates."""
+    axis, parts = range(len(shape))[axis], []
+    for at, (count, size) in enumerate(zip(indices.shape, shape, strict=True)):
+        if at != axis:
+            if count > size:
+                raise ValueError(f"the indices are longer than axis {at}")
+            offsets = _counted(g, count, math.prod(shape[at + 1 :]))
+            parts.append(g.reshape(offsets, count, *[1] * (len(shape) - 1 - at)))
+    parts.append(_offsets(g, shape, axis, indices))
+    return functools.reduce(functools.partial(g.map, "add"), parts)
+
+
+def _rows(g: Scope, x: Operand, indices: Operand, batch_dims: int = 0) -> tuple[Operand, Operand]:
+    """`x` with the indexed axes as one, and the place along that of each tuple of indices."""
+    *outer, depth = indices.shape
+    indexed, batch = x.shape[: batch_dims + depth], x.shape[:batch_dims]
+    if batch_dims < 0 or tuple(outer[:batch_dims]) != batch:
+        raise ValueError("the batch axes differ")
+    starts = _counted(g, math.prod(batch), math.prod(indexed[batch_dims:]))
+    places = g.reshape(starts, *batch, *[1] * (len(outer) - batch_dims))
+    for at in range(depth):
+        column = g(Gather, indices, np.array(at), -1)
+        places = g.map("add", places, _offsets(g, indexed, batch_dims + at, column))
+    return g.reshape(x, math.prod(indexed), *x.shape[len(indexed) :]), places
+
+
+@translates("GatherElements")
+def _gather_elements(g: Scope, x: Operand, indices: Operand, /, *, axis: int = 0) -> Any:
+    return g(Gather, g.reshape(x, x.size), _places(g, x.shape, indices, axis))
+
+
+@translates("GatherND")
+def _gather_nd(g: Scope, x: Operand, indices: Operand, /, *, batch_dims: int = 0) -> Any:
+    return g(Gather, *_rows(g, x, indices, batch_dims))
+
+
+@dataclass(frozen=True)
+class _Sources(Action):
+    """For each row of a result: its own number, or that of its update, counted on from there."""
+
+    name = "scatter"
+    packs = True
+
+    def prepare(self, program: Program, step: Step) -> None:
+        def invert(run: Run) -> None:
+            places, sources = (run.array(x).reshape(-1) for x in (*step.inputs, *step.outputs))
+            sources[:] = np.arange(sources.size)
+            sources[places] = np.arange(sources.size, sources.size + places.size)
+
+        program.host(invert)
+
+
+def _scattered(g: Scope, rows: Operand, places: Operand, updates: Operand) -> Any:
+    both = g(Concat, [rows, g.reshape(updates, places.size, *rows.shape[1:])])
+    return g(Gather, both, g.draft.apply(_Sources(), [places], rows.shape[:1]))
+
+
+@translates("ScatterND")
+def _scatter_nd(
+    g: Scope, x: Operand, indices: Operand, updates: Operand, /, *,
+    reduction: Literal["none"] = "none",
+) -> Operand:  # fmt: skip
+    """How PyTorch exports an assignment to a slice."""
+    return g.reshape(_scattered(g, *_rows(g, x, indices), updates), *x.shape)
+
+
+@translates("ScatterElements")
+def _scatter_elements(
+    g: Scope, x: Operand, indices: Operand, updates: Operand, /, *,
+    axis: int = 0, reduction: Literal["none"] = "none",
+) -> Operand:  # fmt: skip
+    places = _places(g, x.shape, indices, axis)
+    return g.reshape(_scattered(g, g.reshape(x, x.size), places, updates), *x.shape)
+
+
+def where_largest(g: Scope, x: Operand, axes: tuple[Axis, ...], is_transposed: bool) -> Operand:
+    """MaxPool's second output: the first largest element of each window, in the flat `x`."""
+    sizes, outs = x.shape[2:], [axis.out for axis in axes]
+    planes, area, taps = math.prod(x.shape[:2]), math.prod(sizes), math.prod(a.window for a in axes)
+    g.draft.before_making(4 * math.prod(outs) * taps * _INDEX_BYTES)
+    grid, coordinates = np.ix_(*map(range, outs), *(range(a.window) for a in axes)), []
+    for axis, out, tap in zip(axes, grid, grid[len(axes) :], strict=False):
+        start, spread = out * axis.stride - axis.before, axis.dilation
+        # A tap in the padding repeats the nearest one inside.
+        inside = np.clip(tap, -(start // spread), (axis.size - 1 - start) // spread)
+        coordinates.append(start + inside * spread)
+    orders: list[Any] = ["C", "F" if is_transposed else "C"]
+    read, told = (g.constant(np.ravel_multi_index(coordinates, sizes, order=o)) for o in orders)
+    windows = g(Gather, g.reshape(x, planes, area), g.reshape(read, -1, taps), 1)
+    best = g.map("add", g.reduce("argmax", windows, [2], False), _counted(g, math.prod(outs), taps))
+    starts = g.reshape(_counted(g, planes, area), planes, 1)
+    return g.reshape(g.map("add", g(Gather, g.reshape(told, -1), best), starts), *x.shape[:2], *outs)
