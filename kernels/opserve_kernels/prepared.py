@@ -41,7 +41,7 @@ class PreparedConv:
         if residual is not None:
             tensors["residual"] = self._read(residual, "residual")
             added = tensors["residual"].shape
-        key = x.shape, added, (most_threads := at_most(threads))
+        key = x.dtype, x.shape, added, (most_threads := at_most(threads))
         if not (plan := self._plans.get(key)):
             call = Call(Conv, tensors | self._fields, Sources(), self._plans, most_threads)
             keep(self._plans, key, plan := call.plan())
@@ -55,7 +55,7 @@ class PreparedConv:
         with within(name):
             tensor = read_tensor(given, Sources())
             array = tensor.to_array(dtype) if isinstance(tensor, Values) else np.asarray(tensor)
-            if array.dtype != dtype:
+            if array.dtype != dtype and dtype.kind == "f":
                 raise InvalidArgument(
                     f"is {NAMES[array.dtype]}, but filter is {NAMES[dtype]}; cast one of them"
                 )

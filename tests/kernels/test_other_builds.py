@@ -36,7 +36,7 @@ def test_tiles_with_narrower_vectors(name):
         "-m",
         "pytest",
         "-qx",
-        *(f"tests/kernels/test_{n}.py" for n in ("tiles", "functions", "layers")),
+        *(f"tests/kernels/test_{n}.py" for n in ("tiles", "functions", "layers", "integer_conv")),
     )
 
 

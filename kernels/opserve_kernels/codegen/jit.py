@@ -63,13 +63,19 @@ class Vectors(NamedTuple):
 _FEATURES = numba.config.CPU_FEATURES  # which NUMBA_CPU_NAME=generic sets to none at all
 if _FEATURES is None:
     _FEATURES = get_host_cpu_features()
+
+
+def cpu_has(feature: str) -> bool:
+    return f"+{feature}" in _FEATURES.split(",")
+
+
 _BY_FEATURE = {
-    "+avx512f": Vectors("avx512", 64, 32, masked_loads=True, masked_stores=True),
-    "+avx2": Vectors("avx2", 32, 16, masked_loads=True, masked_stores=False),
-    "+neon": Vectors("neon", 16, 32, masked_loads=False, masked_stores=False),
+    "avx512f": Vectors("avx512", 64, 32, masked_loads=True, masked_stores=True),
+    "avx2": Vectors("avx2", 32, 16, masked_loads=True, masked_stores=False),
+    "neon": Vectors("neon", 16, 32, masked_loads=False, masked_stores=False),
 }
 VECTORS = next(
-    (vectors for feature, vectors in _BY_FEATURE.items() if feature in _FEATURES.split(",")),
+    (vectors for feature, vectors in _BY_FEATURE.items() if cpu_has(feature)),
     Vectors("128-bit", 16, 16, masked_loads=False, masked_stores=False),
 )
 

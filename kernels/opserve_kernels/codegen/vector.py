@@ -25,25 +25,30 @@ _PERMUTES = {
 
 
 class Value:
-    """An int64, a pointer or a vector of floats, with the operators that suit it."""
+    """An int64, a pointer or a vector, with the operators that suit it."""
 
     def __init__(self, builder: Any, raw: Any) -> None:
         self.builder, self.raw = builder, raw
+
+    @property
+    def _has_floats(self) -> bool:
+        kind = self.raw.type
+        return isinstance(kind, ir.VectorType) and not isinstance(kind.element, ir.IntType)
 
     def _raw(self, other: "Term") -> Any:
         if isinstance(other, Value):
             return other.raw
         if isinstance(self.raw.type, ir.VectorType):
-            return ir.Constant(self.raw.type, [float(other)] * self.raw.type.count)
+            number = float(other) if self._has_floats else other
+            return ir.Constant(self.raw.type, [number] * self.raw.type.count)
         return ir.Constant(_I64, other)
 
     def _apply(self, name: str, other: "Term") -> "Value":
-        prefix = "f" if isinstance(self.raw.type, ir.VectorType) else ""
+        prefix = "f" if self._has_floats else ""
         return Value(self.builder, getattr(self.builder, prefix + name)(self.raw, self._raw(other)))
 
     def _compare(self, operator: str, other: "Term") -> "Value":
-        floats = isinstance(self.raw.type, ir.VectorType)
-        compare = self.builder.fcmp_ordered if floats else self.builder.icmp_signed
+        compare = self.builder.fcmp_ordered if self._has_floats else self.builder.icmp_signed
         return Value(self.builder, compare(operator, self.raw, self._raw(other)))
 
     def __add__(self, other: "Term") -> "Value":
@@ -74,6 +79,9 @@ class Value:
     def __rshift__(self, other: "Term") -> "Value":
         return self._apply("ashr", other)
 
+    def __lshift__(self, other: "Term") -> "Value":
+        return self._apply("shl", other)
+
     def __lt__(self, other: "Term") -> "Value":
         return self._compare("<", other)
 
@@ -85,6 +93,9 @@ class Value:
 
     def __or__(self, other: "Value") -> "Value":
         return Value(self.builder, self.builder.or_(self.raw, other.raw))
+
+    def __xor__(self, other: "Value") -> "Value":
+        return Value(self.builder, self.builder.xor(self.raw, other.raw))
 
     def read(self) -> "Value":
         return Value(self.builder, self.builder.load(self.raw))
@@ -130,11 +141,11 @@ class Mask(NamedTuple):
 
 
 class Emitter:
-    """Vector operations on one float dtype."""
+    """Vector operations on one dtype."""
 
     def __init__(self, builder: Any, element: Any) -> None:
         self.builder = builder
-        self.itemsize = 4 if isinstance(element, ir.FloatType) else 8
+        self.itemsize = 8 if isinstance(element, ir.DoubleType) else 4
         self.lanes = VECTORS.bytes // self.itemsize
         self._type = ir.VectorType(element, self.lanes)
 
@@ -142,7 +153,7 @@ class Emitter:
         return self._value(ir.Constant(_I64, number))
 
     def constant(self, number: float) -> Value:
-        return self._value(ir.Constant(self._type, [float(number)] * self.lanes))
+        return self._value(ir.Constant(self._type, [number] * self.lanes))
 
     def pointer(self, address: Value) -> Value:
         return self._value(self.builder.inttoptr(address.raw, self._type.element.as_pointer()))
@@ -179,11 +190,14 @@ class Emitter:
         return loaded.value
 
     def store(self, pointer: Value, vector: Value, mask: Mask | None = None) -> None:
-        address = self.builder.bitcast(pointer.raw, self._type.as_pointer())
+        """The vector's lanes may be narrower than ours."""
+        kind = vector.raw.type
+        address = self.builder.bitcast(pointer.raw, kind.as_pointer())
         for masked in self._masked_or_not(mask, VECTORS.masked_stores):
             if mask and masked:
+                name = f"masked.store.v{kind.count}{kind.element.intrinsic_name}.p0"
                 arguments = [vector.raw, address, _I32(1), mask.lanes.raw]
-                self._call("masked.store", arguments, ir.VoidType())
+                self._intrinsic(name, arguments, ir.VoidType())
             else:
                 self.builder.store(vector.raw, address, align=1)
 
@@ -324,16 +338,18 @@ class Emitter:
             return [mask is not None]
         return self.cases(self._value(self.builder.not_(mask.is_full.raw)), [0, 1])
 
-    def _broadcast(self, scalar: Any) -> Any:
-        vector = ir.Constant(ir.VectorType(scalar.type, self.lanes), None)
+    def _broadcast(self, scalar: Any, count: int = 0) -> Any:
+        vector = ir.Constant(ir.VectorType(scalar.type, count or self.lanes), None)
         vector = self.builder.insert_element(vector, scalar, _I32(0))
-        zeros = ir.Constant(ir.VectorType(_I32, self.lanes), None)
+        zeros = ir.Constant(ir.VectorType(_I32, vector.type.count), None)
         return self.builder.shuffle_vector(vector, vector, zeros)
 
-    def _call(self, name: str, arguments: list[Any], result: Any = None) -> Value:
+    def _call(self, name: str, arguments: list[Any]) -> Value:
         """An intrinsic that exists for every vector type."""
-        suffix = f"v{self.lanes}f{8 * self.itemsize}" + (".p0" if "masked" in name else "")
-        return self._intrinsic(f"{name}.{suffix}", arguments, result or self._type)
+        suffix = f"v{self.lanes}{self._type.element.intrinsic_name}" + (
+            ".p0" if "masked" in name else ""
+        )
+        return self._intrinsic(f"{name}.{suffix}", arguments, self._type)
 
     def _intrinsic(self, name: str, arguments: list[Any], result: Any) -> Value:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])

@@ -11,7 +11,8 @@ from dataclasses import replace
 import numpy as np
 
 from opserve_kernels.ops.chain import SO_FAR, Chain, Link
-from opserve_kernels.ops.convolution.layer import CLAMPS, Convolution
+from opserve_kernels.ops.convolution.layer import Convolution
+from opserve_kernels.ops.convolution.tile import CLAMPS
 from opserve_kernels.ops.elementwise import mapped
 from opserve_kernels.ops.moving import Padding, reshaped
 from opserve_kernels.planner.draft import Action, Draft, Operands, Step

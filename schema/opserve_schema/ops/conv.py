@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, cast
+
+import numpy as np
 
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import Count, Output, field, frozen_model, lazy
-from opserve_schema.ops.op import Description, Op
-from opserve_schema.ops.operands import FLOATS, OptionalTensor, Tensor
+from opserve_schema.ops.op import Description, Op, roles_of
+from opserve_schema.ops.operands import FLOATS, OptionalTensor, Role, Tensor, map_tensors, settle
+from opserve_schema.ops.quantization import EIGHT_BITS, Quantization, QuantizationField
 from opserve_schema.ops.window import (
     Geometry,
     Layout,
@@ -17,8 +20,9 @@ from opserve_schema.ops.window import (
     per_spatial_axis,
     place_windows,
 )
-from opserve_schema.tensors.dtypes import Shape
+from opserve_schema.tensors.dtypes import BY_NAME, NAMES, DType, Shape
 from opserve_schema.tensors.tensor import Operand
+from opserve_schema.tensors.values import Values
 
 FilterFormat = Literal["WIO", "OIW", "OWI", "HWIO", "OIHW", "OHWI", "DHWIO", "OIDHW", "ODHWI"]
 Activation = Literal["relu", "relu6"]
@@ -46,7 +50,7 @@ class FilterShape(NamedTuple):
 
 
 def filter_formats(layout: Layout) -> tuple[str, str, str]:
-    """TensorFlow's order, PyTorch's and Paddle's, and TFLite's."""
+    """TensorFlow's order, PyTorch's and Paddle's, and that of TFLite's dense filters."""
     return f"{layout.letters}IO", f"OI{layout.letters}", f"O{layout.letters}I"
 
 
@@ -113,13 +117,14 @@ class ConvAttributes(WindowAttributes):
                 "bias",
             )
 
-    def check_weights(self, filter_shape: Shape, bias_shape: Shape | None) -> None:
+    def check_weights(self, filter_shape: Shape, bias_shape: Shape | None) -> FilterShape:
         """The rules that need no input."""
         layout = self.layout_of(filter_shape, "filter")
         self.stated_pads(layout)
         per_spatial_axis(self.strides, layout, "strides")
         per_spatial_axis(self.dilations, layout, "dilations")
-        self.check_outputs(self.read_filter(filter_shape, layout), bias_shape)
+        self.check_outputs(filter := self.read_filter(filter_shape, layout), bias_shape)
+        return filter
 
     def resolve(
         self, input_shape: Shape, filter_shape: Shape, bias_shape: Shape | None
@@ -156,6 +161,13 @@ class ConvAttributes(WindowAttributes):
             f"shape {list(shape)} as {filter.format} reads {filter.in_channels} input channels "
             f"per group and groups is {self.groups}, but the {layout.name} input has {channels}"
         )
+        is_tflites = filter.format == filter_formats(layout)[2] and filter.out_channels == 1
+        if is_tflites and self.groups == channels > 1 and filter.in_channels % channels == 0:
+            depthwise = [*filter.windows, 1, filter.in_channels]
+            advice = f"reshape it to {depthwise}, and send it as {filter_formats(layout)[0]}"
+            return InvalidArgument(
+                f"{reason}; this is a TFLite depthwise filter: {advice}", "filter"
+            )
         groups = channels // filter.in_channels
         if groups and filter.fits(channels, groups):
             reason += f"; groups={groups} would fit"
@@ -169,12 +181,57 @@ class ConvAttributes(WindowAttributes):
 
 
 @frozen_model
-class Conv(ConvAttributes, Op[Output]):
+class Layer(ConvAttributes):
+    """A convolution that has its weights. Floats share one dtype, and integers need not."""
+
+    _: KW_ONLY
+    quantization: QuantizationField = field(
+        "For int8 and uint8: the `input`, `filter` and `output` scales and zero points.",
+        default=None,
+    )
+
+    @classmethod
+    def settled(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Among integers, a bare list is of the other side's dtype, or int8, or as a bias int32."""
+        sides = (getattr(fields.get(name), "dtype", "") for name in ("input", "filter"))
+        narrow = [dtype for dtype in sides if isinstance(dtype, np.dtype) and dtype in EIGHT_BITS]
+        if not narrow and fields.get("quantization") is None:
+            return settle(roles_of(cls), fields, FLOATS, cast(Any, cls).name)
+
+        def typed(tensor: Any, role: Role, name: str) -> Any:
+            if name == "residual":
+                raise InvalidArgument("cannot go with integers, whose scales would differ")
+            allowed = [BY_NAME["int32"]] if name == "bias" else [*narrow, *EIGHT_BITS]
+            if isinstance(tensor, Values):
+                return tensor.to_array(allowed[0])
+            if tensor.dtype not in allowed:
+                wanted = "int32" if name == "bias" else "int8 or uint8"
+                raise InvalidArgument(
+                    f"is {NAMES[tensor.dtype]}, but an integer convolution takes {wanted} here; "
+                    "use quantize, or dequantize the others"
+                )
+            return tensor
+
+        return map_tensors(roles_of(cls), fields, typed)
+
+    def output_dtype(self, input: DType | None, filter: DType, channels: int) -> DType:
+        """Also checks the quantization."""
+        if filter.kind == "f":
+            return filter
+        (quantization := self.quantization or Quantization()).check(input, filter, channels)
+        if quantization.output:
+            return filter if input is None else input
+        if self.activation:
+            raise InvalidArgument("needs quantization.output, or there are only sums", "activation")
+        return BY_NAME["int32"]
+
+
+@frozen_model
+class Conv(Layer, Op[Output]):
     """Cross-correlation in 1, 2 or 3 dimensions, then bias, residual and activation."""
 
     name = "conv"
     path = "/v1/conv"
-    kinds = FLOATS
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1], [2], [3], [4]]],
         "filter": [[[1]], [[10]], [[100]]],
@@ -201,20 +258,21 @@ class Conv(ConvAttributes, Op[Output]):
                 "residual",
             )
         work = flops(self.geometry) + budget.elements(shape)
-        return Description(Operand(self.input.dtype, shape), work)
+        dtype = self.output_dtype(self.input.dtype, self.filter.dtype, self.geometry.out_channels)
+        return Description(Operand(dtype, shape), work)
 
 
 @frozen_model
-class PrepareConv(ConvAttributes, Op[Any]):
+class PrepareConv(Layer, Op[Any]):
     """Packs a filter once, and returns a layer to call on inputs of any size."""
 
     name = "prepare_conv"
-    kinds = FLOATS
 
     filter: Tensor = field("The weights, in filter_format.")
     _: KW_ONLY
     bias: OptionalTensor = field(BIAS, default=None)
 
     def describe(self) -> Description:
-        self.check_weights(self.filter.shape, self.bias.shape if self.bias else None)
+        filter = self.check_weights(self.filter.shape, self.bias.shape if self.bias else None)
+        self.output_dtype(None, self.filter.dtype, filter.out_channels)
         return Description(None, 0)

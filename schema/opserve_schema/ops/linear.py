@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, cast
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import Converted, Ints, Output, Size, field, frozen_model, lazy, reader
-from opserve_schema.ops.conv import ALGORITHM, BIAS, Algorithm, ConvAttributes, flops
+from opserve_schema.ops.conv import ALGORITHM, BIAS, Algorithm, ConvAttributes, Layer, flops
 from opserve_schema.ops.elementwise import broadcast
 from opserve_schema.ops.op import Description, Op
 from opserve_schema.ops.operands import FLOATS, OptionalTensor, Tensor
@@ -70,12 +70,11 @@ _Sizes = Annotated[
 
 
 @frozen_model
-class ConvTranspose(ConvAttributes, Op[Output]):
+class ConvTranspose(Layer, Op[Output]):
     """The gradient of the `conv` with the same filter and attributes, then bias and activation."""
 
     name = "conv_transpose"
     path = "/v1/conv_transpose"
-    kinds = FLOATS
     example: ClassVar[dict[str, Any]] = {
         "input": [[[1], [2]]],
         "filter": [[[1]], [[10]], [[100]]],
@@ -134,7 +133,8 @@ class ConvTranspose(ConvAttributes, Op[Output]):
             )
         phases = math.prod(min(axis.window, axis.stride) for axis in self.geometry.axes)
         work = flops(self.geometry) + budget.work_on(shape) + (phases - 1) * _PHASE_WORK
-        return Description(Operand(self.input.dtype, shape), work)
+        dtype = self.output_dtype(self.input.dtype, self.filter.dtype, channels)
+        return Description(Operand(dtype, shape), work)
 
 
 def _grown_size(

@@ -36,6 +36,9 @@ class Axis(NamedTuple):
         return (self.window - 1) * self.dilation + 1
 
 
+UNIT_AXIS = Axis(size=1, window=1, stride=1, dilation=1, before=0, after=0, out=1)
+
+
 class Layout(NamedTuple):
     """Where the channel and spatial axes of an input are."""
 

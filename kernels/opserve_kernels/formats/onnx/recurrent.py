@@ -32,7 +32,9 @@ def _lstm_cell(g: Scope, functions: list[str], given: Any, recur: Any, h: Any, c
     return g.map("mul", show, g.map(last, c)), c
 
 
-def _gru_cell(resets_last: int, g: Scope, functions: list[str], given: Any, recur: Any, h: Any) -> Any:
+def _gru_cell(
+    resets_last: int, g: Scope, functions: list[str], given: Any, recur: Any, h: Any
+) -> Any:
     gate, squash = functions
     (*gates, candidate), (*echoes, echo) = _parts(g, given, 3), _parts(g, recur(h), 3)
     keep, reset = (g.map(gate, g.map("add", *pair)) for pair in zip(gates, echoes, strict=True))

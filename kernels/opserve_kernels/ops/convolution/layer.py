@@ -1,6 +1,5 @@
 """A convolution as steps: first as the passes see it, and then as packing and a family's tiles."""
 
-import math
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,7 +15,8 @@ from opserve_kernels.ops.convolution.direct import Direct
 from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
 from opserve_kernels.ops.convolution.thin import Thin, pixels_per_vector
-from opserve_kernels.ops.convolution.tile import Ending, Tensors
+from opserve_kernels.ops.convolution.tile import CLAMPS, Ending, Tensors
+from opserve_kernels.ops.integer.layer import integer_convolution
 from opserve_kernels.ops.moving import transposed
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
@@ -28,8 +28,6 @@ from opserve_schema.ops.conv import Conv, filter_formats, flops
 from opserve_schema.ops.window import Geometry
 from opserve_schema.tensors.dtypes import DType
 from opserve_schema.tensors.tensor import Cached, Operand
-
-CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 def choose(geometry: Geometry, dtype: DType, fast: bool) -> type[Family]:
@@ -48,6 +46,11 @@ def _is_faster_by_planes(geometry: Geometry, lanes: int) -> bool:
     return planes and geometry.out_channels <= lanes // 2 <= pixels_per_vector(geometry, lanes)
 
 
+def taps_first(draft: Draft, filter: Operand, format: str | None, geometry: Geometry) -> Operand:
+    standard = filter_formats(geometry.layout)[0]
+    return transposed(draft, filter, [(format or standard).index(axis) for axis in standard])
+
+
 @dataclass(frozen=True)
 class Convolution(Action):
     """Its inputs are x, the filter, the bias and the residual. The last two may be None."""
@@ -63,8 +66,7 @@ class Convolution(Action):
     def expand(self, draft: Draft, step: Step) -> None:
         x, filter, bias, residual = step.inputs
         family = choose(self.geometry, x.dtype, self.fast)(self.geometry, x.dtype)
-        order = [self.filter_format.index(axis) for axis in filter_formats(self.geometry.layout)[0]]
-        weights = family.pack(draft, transposed(draft, filter, order))
+        weights = family.pack(draft, taps_first(draft, filter, self.filter_format, self.geometry))
         start = bias or draft.constant(np.zeros(self.geometry.out_channels, x.dtype))
         tiling = Tiling(self, family)
         unpacked = (filter, bias) if tiling.may_need_mending else (None, None)
@@ -74,6 +76,11 @@ class Convolution(Action):
 
 @lowers(Conv)
 def _conv(draft: Draft, op: Conv) -> Operand:
+    if op.input.dtype.kind != "f":
+        form = KernelForm(draft, op.geometry)
+        filter = taps_first(draft, op.filter, op.filter_format, op.geometry)
+        y = integer_convolution(draft, op, form.geometry, form.of(op.input), filter, op.bias)
+        return form.undone(y, y.dtype)
     filter, bias = widened(draft, op.filter), op.bias and widened(draft, op.bias)
     by_planes = _is_faster_by_planes(op.geometry, VECTORS.lanes(filter.dtype))
     form = KernelForm(draft, op.geometry, keeps_layout=by_planes)

@@ -1,5 +1,6 @@
 """What all tiles share: the loop over taps, and the way sums leave their registers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from opserve_kernels.codegen.jit import helper
 from opserve_kernels.codegen.routine import Flag, Float, Floats, FloatsOut, Trouble
 from opserve_kernels.codegen.vector import Emitter, Mask, Value, Variable
 from opserve_kernels.ops.convolution.walk import TapSteps
+
+CLAMPS = {None: (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 
 
 @contextmanager

@@ -14,9 +14,9 @@ import numpy as np
 
 from opserve_kernels.ops.casting import widened
 from opserve_kernels.ops.channels import KernelForm
-from opserve_kernels.ops.convolution.layer import Convolution
-from opserve_kernels.ops.elementwise import mapped, with_rank
+from opserve_kernels.ops.convolution.layer import Convolution, taps_first
 from opserve_kernels.ops.indexing import sliced
+from opserve_kernels.ops.integer.layer import integer_convolution
 from opserve_kernels.ops.moving import reshaped, transposed
 from opserve_kernels.ops.strided import copy
 from opserve_kernels.ops.sweep import View
@@ -25,7 +25,8 @@ from opserve_kernels.planner.program import Program
 from opserve_schema import budget
 from opserve_schema.ops.conv import filter_formats
 from opserve_schema.ops.linear import ConvTranspose
-from opserve_schema.ops.window import Axis
+from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry
+from opserve_schema.tensors.dtypes import DType
 from opserve_schema.tensors.tensor import Operand
 
 
@@ -70,34 +71,50 @@ class _Weaving(Action):
 
 @lowers(ConvTranspose)
 def _conv_transpose(draft: Draft, op: ConvTranspose) -> Operand:
-    form = KernelForm(draft, op.geometry)
-    layout, batch, outputs, inputs, _, axes = forward = form.geometry
+    form, dtype = KernelForm(draft, op.geometry), op.description.result.dtype
+    _, batch, outputs, inputs, _, axes = forward = form.geometry
+    backward = forward._replace(in_channels=inputs, out_channels=outputs)
     x, filter = form.of(op.input), _swapped_filter(draft, op)
-    bias = widened(draft, op.bias) if op.bias else draft.constant(np.zeros(outputs, x.dtype))
-    fast, format = op.algorithm == "fast" and x.dtype == op.input.dtype, filter_formats(layout)[0]
     results, places = [], []
     for phase in product(*map(_phases, axes)):
         budget.spend()
         positions, taps, phase_axes = zip(*phase, strict=True)
-        geometry = forward._replace(in_channels=inputs, out_channels=outputs, axes=phase_axes)
-        action = Convolution(geometry, format, op.activation, fast, pads_with_zeros=False)
         part = sliced(draft, filter, (*taps, *map(range, filter.shape[-2:])))
-        results.append(draft.apply(action, [x, part, bias, None], geometry.output_shape))
+        results.append(_convolved(draft, op, backward._replace(axes=phase_axes), x, part))
         places.append((range(batch), *positions, range(outputs)))
     if len(results) == 1 and results[0].shape == forward.input_shape:
-        return form.undone(results[0], op.input.dtype)
-    untouched = with_rank(
-        draft, mapped(draft, op.activation, bias) if op.activation else bias, x.ndim
-    )
+        return form.undone(results[0], dtype)
+    untouched = _untouched(draft, op, backward, x.dtype)
     y = draft.apply(_Weaving(tuple(places)), [untouched, *results], forward.input_shape)
-    return form.undone(y, op.input.dtype)
+    return form.undone(y, dtype)
+
+
+def _convolved(
+    draft: Draft, op: ConvTranspose, geometry: Geometry, x: Operand, filter: Operand
+) -> Operand:
+    if x.dtype.kind != "f":
+        return integer_convolution(draft, op, geometry, x, filter, op.bias)
+    fast = op.algorithm == "fast" and x.dtype == op.input.dtype
+    format = filter_formats(geometry.layout)[0]
+    action = Convolution(geometry, format, op.activation, fast, pads_with_zeros=False)
+    inputs = [x, filter, op.bias and widened(draft, op.bias), None]
+    return draft.apply(action, inputs, geometry.output_shape)
+
+
+def _untouched(draft: Draft, op: ConvTranspose, geometry: Geometry, dtype: DType) -> Operand:
+    """An output that no tap reaches is what a layer gives for one input that stands for zero."""
+    rank = len(geometry.axes)
+    one = geometry._replace(batch=1, in_channels=1, groups=1, axes=(UNIT_AXIS,) * rank)
+    zero = op.quantization.input.zero_point[0] if op.quantization else 0
+    x = draft.constant(np.full(one.input_shape, zero, dtype))
+    filter = np.zeros(one.output_shape, dtype if dtype.kind == "f" else op.filter.dtype)
+    return _convolved(draft, op, one, x, draft.constant(filter))
 
 
 def _swapped_filter(draft: Draft, op: ConvTranspose) -> Operand:
     """Taps first, with the roles of input and output channels swapped in each group."""
-    standard, groups = filter_formats(op.geometry.layout)[0], op.geometry.groups
-    order = [(op.filter_format or standard).index(axis) for axis in standard]
-    filter = transposed(draft, widened(draft, op.filter), order)
+    filter = taps_first(draft, widened(draft, op.filter), op.filter_format, op.geometry)
+    groups = op.geometry.groups
     *taps, outputs, inputs = filter.shape
     by_group = reshaped(draft, filter, (math.prod(taps), outputs, groups, inputs // groups))
     swapped = transposed(draft, by_group, (0, 3, 2, 1))

@@ -15,7 +15,7 @@ from opserve_kernels.codegen.jit import ArrayOf, helper, row_type
 from opserve_kernels.codegen.routine import Int, Words
 from opserve_kernels.planner.program import PerWorker
 from opserve_schema import budget
-from opserve_schema.ops.window import Axis, Geometry
+from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry
 from opserve_schema.tensors.dtypes import Array, ceil_div
 
 ROWS = 6  # with 4 vectors each, 24 of 32 registers; with 2 each, 12 of 16
@@ -23,7 +23,6 @@ AXES = 4  # batch, depth, height and width; fewer spatial axes leave some at siz
 _READS_PER_BOX = 1 << 24  # a request can be stopped only between boxes
 SMALLEST_BOX = 8 * ROWS  # in pixels; a smaller one would not repay listing its tiles
 _PLANNING_BYTES = 64  # of NumPy's temporaries, for each tap and band of an axis
-_UNIT_AXIS = Axis(1, 1, 1, 1, 0, 0, 1)
 
 
 # Offsets and steps count elements of the input (x), the output (y) and the packed weights (w).
@@ -81,8 +80,8 @@ def plan_walk(
     With `side_by_side`, a row of a tile is a run of pixels along the width, not a single one.
     With `keeps_rows`, a tile does not go on from one image row to the next.
     """
-    unused = [_UNIT_AXIS] * (AXES - 1 - len(geometry.axes))
-    axes = [_UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch), *unused, *geometry.axes]
+    unused = [UNIT_AXIS] * (AXES - 1 - len(geometry.axes))
+    axes = [UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch), *unused, *geometry.axes]
     x_strides = _strides([axis.size for axis in axes], geometry.in_channels, geometry)
     y_strides = _strides([axis.out for axis in axes], geometry.out_channels, geometry)
     w_strides = [w_tap * math.prod(a.window for a in axes[i + 1 :]) for i in range(AXES)]

@@ -1,0 +1,159 @@
+"""Packs integer weights: [bundle][panel][run][word][panel width] of int32 words.
+
+A word holds the weights of one output channel for 4, 2 or 1 neighbouring inputs. A *bundle* is
+some groups that together fill a vector; each has zeros for the inputs of the others. A *run* is a
+stretch of staged inputs that a tile reads without a jump: a filter's row, or else one tap.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.integers import HAS_VNNI
+from opserve_kernels.codegen.jit import FLOAT32, VECTORS, ArrayOf, helper
+from opserve_kernels.codegen.routine import Trouble, Worker, routine
+from opserve_kernels.ops.convolution.panels import plan_panels
+from opserve_kernels.ops.integer.rescale import Int32s, Octets
+from opserve_kernels.planner.draft import Action, Step
+from opserve_kernels.planner.plan import Run
+from opserve_kernels.planner.program import PerWorker, Program
+from opserve_schema.errors import InvalidArgument
+from opserve_schema.ops.window import Geometry
+from opserve_schema.tensors.dtypes import Array, DType, ceil_div
+
+LANES = VECTORS.lanes(FLOAT32)
+DEPTHWISE, PAIRS, QUADS = 1, 2, 4
+"""The kinds of tile, by how many weights a word has."""
+_INT32_LIMIT = 2**31
+Sums = Annotated[Any, ArrayOf(np.int64, writable=True)]
+
+
+def flip(dtype: DType) -> int:
+    """Added to a value, or XORed with its byte, this makes it unsigned."""
+    return 128 if dtype == np.int8 else 0
+
+
+class Arrangement(NamedTuple):
+    kind: int
+    groups: int
+    group_in: int
+    group_out: int
+    bundled: int  # groups
+    panels: int
+    width: int
+    runs: int
+    taps_per_run: int
+    words: int  # of a run
+
+    @property
+    def bundles(self) -> int:
+        return ceil_div(self.groups, self.bundled)
+
+
+def arrange(geometry: Geometry, taps: int, fits_int8: bool) -> Arrangement:
+    """`fits_int8` is about the weights less their zero point."""
+    groups, row = geometry.groups, geometry.axes[-1]
+    group_in, group_out = geometry.in_channels // groups, geometry.out_channels // groups
+    if group_in == group_out == 1 < groups:
+        panels, width = plan_panels(groups, LANES)
+        return Arrangement(DEPTHWISE, groups, 1, 1, groups, panels, width, taps, 1, 1)
+    kind = QUADS if HAS_VNNI and fits_int8 else PAIRS
+    bundled = min(max(LANES // group_out, 1), groups)
+    panels, width = plan_panels(bundled * group_out, LANES)
+    taps_per_run = row.window if bundled == groups and row.dilation == 1 else 1
+    runs, words = taps // taps_per_run, ceil_div(taps_per_run * bundled * group_in, kind)
+    sizes = groups, group_in, group_out, bundled, panels, width, runs, taps_per_run, words
+    return Arrangement(kind, *sizes)
+
+
+class _Job(NamedTuple):
+    filter: Octets
+    bias: Int32s
+    packed: Int32s
+    starts: Int32s
+    arrangement: Arrangement
+    flip: int
+    zeros: Int32s  # this and the input's after their flips
+    input_zero: int
+    totals: Sums  # scratch, for each channel: the sums of its weights and of its positive ones
+    positives: Sums
+
+
+@dataclass(frozen=True)
+class Packing(Action):
+    """From `[*taps, channels in a group, output channels]` and a bias, gives weights and starts.
+
+    A sum starts as the bias, less what the input's zero point will add to it.
+    """
+
+    name = "pack"
+    packs = True
+    arrangement: Arrangement
+    filter_zeros: tuple[int, ...]
+    unsigned_input_zero: int
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (filter, bias), (packed, starts) = step.inputs, step.outputs
+        zeros = np.resize(np.array(self.filter_zeros, np.int32) + flip(filter.dtype), bias.size)
+        sums = PerWorker(np.dtype(np.int64), bias.size)
+        job = _Job(
+            filter, bias, packed, starts, self.arrangement, flip(filter.dtype), zeros,
+            self.unsigned_input_zero, sums, sums,
+        )  # fmt: skip
+        program.call(_pack, None, job, tasks=1, work=0)
+
+    def mend(self, run: Run, step: Step) -> None:
+        raise InvalidArgument(
+            "could give sums beyond int32, with its bias and the worst input; split the input "
+            "channels, and add the parts as int64",
+            "filter",
+        )
+
+
+@helper
+def _pack_part(
+    source: Array, flip: int, by_channel: Any, target: Array, bits: int, slot: int
+) -> None:
+    """Puts some channels' weights for one input into that `slot` of their words."""
+    zeros, totals, positives = by_channel
+    for index in range(len(source)):
+        weight = np.int32((source[index] ^ flip) - zeros[index])
+        target[index] |= (weight & ((1 << bits) - 1)) << (bits * slot)
+        totals[index] += weight
+        positives[index] += max(weight, 0)
+
+
+@routine()
+def _pack(job: _Job, worker: Worker) -> None:
+    kind, groups, group_in, group_out, bundled, panels, width, runs, taps_per_run, words = (
+        job.arrangement
+    )
+    channels = groups * group_out
+    job.packed[:] = job.starts[:] = job.totals[:] = job.positives[:] = 0
+    for row in range(runs * taps_per_run * group_in):
+        tap, input = divmod(row, group_in)
+        run, channel = tap // taps_per_run, 0
+        while channel < channels:
+            group = channel // group_out
+            bundle, column = divmod(channel, bundled * group_out)
+            end, place = channels, 0
+            if kind != DEPTHWISE:
+                end = (group + 1) * group_out
+                place = (tap % taps_per_run * bundled + group % bundled) * group_in + input
+            count = min(end - channel, width - column % width)
+            line = ((bundle * panels + column // width) * runs + run) * words + place // kind
+            source = job.filter[row * channels + channel :][:count]
+            target = job.packed[line * width + column % width :]
+            by_channel = job.zeros[channel:], job.totals[channel:], job.positives[channel:]
+            _pack_part(
+                source, job.flip, by_channel, target, 8 if kind == QUADS else 16, place % kind
+            )
+            channel += count
+    for channel in range(channels):
+        total, positive = job.totals[channel], job.positives[channel]
+        start = job.bias[channel] - job.input_zero * total
+        least, most = start + 255 * (total - positive), start + 255 * positive
+        if least < -_INT32_LIMIT or most >= _INT32_LIMIT:
+            raise Trouble
+        job.starts[channel] = start

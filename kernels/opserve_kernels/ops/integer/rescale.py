@@ -1,0 +1,151 @@
+"""How an integer convolution's sums become its outputs.
+
+Both of TFLite's roundings are one formula on 64 bits, with a `nudge` of 0 for a single rounding:
+
+    (sum * mantissa + 2 ** (shift - 1) + (nudge if sum >= 0 else -nudge)) >> shift
+
+Double rounding first rounds the product at bit 31, ties upwards, which adds 2 ** 30. It then rounds
+at bit `shift`, ties away from zero, which takes 2 ** 31 off a negative one. Its nudge is 2 ** 30.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.integers import Integers
+from opserve_kernels.codegen.jit import FLOAT32, VECTORS, ArrayOf
+from opserve_kernels.codegen.routine import Int
+from opserve_kernels.codegen.vector import Emitter, Value
+from opserve_kernels.ops.convolution.tile import CLAMPS, clamp
+from opserve_schema.ops.quantization import Quantization, Scaling
+from opserve_schema.tensors.dtypes import DType
+from opserve_schema.tensors.tensor import Operand
+
+Int32s = Annotated[Any, ArrayOf(np.int32, writable=True)]
+Octets = Annotated[Any, ArrayOf(np.uint8, writable=True)]
+"""Of either sign."""
+_SUMS, _FLOAT, _FIXED, _FIXED_AND_SIMPLE = _MODES = range(4)
+
+
+class Ending(NamedTuple):
+    """Tables have an entry for each channel, and a vector's worth more."""
+
+    y: Octets
+    y_sums: Int32s  # the same array
+    channels: Int
+    mode: Int
+    factors: Annotated[Any, ArrayOf(np.float32)]
+    mantissas: Int32s
+    shifts: Int32s
+    nudges: Int32s
+    low: Int  # these two before the zero point is added
+    high: Int
+    zero: Int
+
+
+def integer_bounds(low: float, high: float, scaling: Scaling, dtype: DType) -> tuple[int, int]:
+    """The integers that stand for two bounds, found as TFLite finds them."""
+    with np.errstate(over="ignore"):
+        steps = (np.float32([low, high]) / np.float32(scaling.scales[0])).astype(np.float64)
+    whole = np.trunc(steps + np.copysign(0.5, steps)) + scaling.zero_point[0]
+    first, last = np.clip(whole, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return int(first), int(last)
+
+
+@dataclass(frozen=True)
+class Rescale:
+    mode: int = _SUMS
+    factors: tuple[float, ...] = (0,)
+    mantissas: tuple[int, ...] = (0,)
+    shifts: tuple[int, ...] = (0,)
+    nudges: tuple[int, ...] = (0,)
+    low: int = 0
+    high: int = 0
+    zero: int = 0
+
+    @classmethod
+    def of(cls, quantization: Quantization, dtype: DType, activation: str | None) -> "Rescale":
+        if not quantization.output:
+            return cls()
+        (zero,) = quantization.output.zero_point
+        bounds = integer_bounds(*CLAMPS[activation], quantization.output, dtype)
+        low, high = (bound - zero for bound in bounds)
+        if quantization.rounding == "float":
+            factors = tuple(quantization.multipliers(in_float32=True))
+            return cls(_FLOAT, factors, low=low, high=high, zero=zero)
+        mantissas, exponents = zip(*quantization.fixed_points(dtype), strict=True)
+        is_double = quantization.rounding == "double"
+        nudges = tuple(2**30 * (is_double and exponent < 0) for exponent in exponents)
+        # Then the result fits the product's high half, and a negative sum needs no care.
+        is_simple = max(exponents) < 0 and (low >= 0 or not is_double)
+        shifts = tuple(31 - exponent for exponent in exponents)
+        mode = _FIXED_AND_SIMPLE if is_simple else _FIXED
+        return cls(mode, (0,), mantissas, shifts, nudges, low, high, zero)
+
+    def ending(self, y: Operand, channels: int) -> Ending:
+        size = channels + VECTORS.lanes(FLOAT32)
+        factors = np.resize(np.array(self.factors, FLOAT32), size)
+        mantissas, shifts, nudges = (
+            np.resize(np.array(each, np.int32), size)
+            for each in (self.mantissas, self.shifts, self.nudges)
+        )
+        tables = factors, mantissas, shifts, nudges
+        return Ending(y, y, channels, self.mode, *tables, self.low, self.high, self.zero)
+
+
+class Patch(NamedTuple):
+    """Sums that wait in scratch: consecutive output pixels × some channels."""
+
+    pixel: Int
+    pixels: Int
+    channel: Int
+    channels: Int
+    width: Int  # of a row of the scratch
+
+
+def _half_step(shift: Value) -> Value:
+    return (shift * 0 + 1) << (shift - 1)
+
+
+def _rescaler(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable[[Value], Value]:
+    """Loads the tables of a vector of channels, and gives the function of their sums."""
+    n = Integers(v)
+    if mode == _FLOAT:
+        factor = v.load(ending.factors + channel)
+        low, high = v.splat(ending.low), v.splat(ending.high)
+        return lambda x: n.from_floats(v.exact("rint", clamp(n.to_floats(x) * factor, low, high)))
+    tables = [n.load(table + channel) for table in (ending.mantissas, ending.shifts, ending.nudges)]
+    low, high = n.splat(ending.low), n.splat(ending.high)
+
+    def general(x: Value, mantissa: Value, shift: Value, nudge: Value, *bounds: Value) -> Value:
+        addend = (x < 0).choose(_half_step(shift) - nudge, _half_step(shift) + nudge)
+        return clamp((x * mantissa + addend) >> shift, *bounds)
+
+    def unshifted(x: Value, mantissa: Value, shift: Value, nudge: Value) -> Value:
+        return x * mantissa + (_half_step(shift) + nudge)
+
+    if mode == _FIXED:
+        return lambda x: n.in_64_bits(general, x, *tables, low, high)
+    rest = tables[1] - 32
+    return lambda x: clamp(n.in_64_bits(unshifted, x, *tables, half=1) >> rest, low, high)
+
+
+@emitted
+def write_patch(v: Emitter, ending: Ending, sums: Int32s, patch: Patch) -> None:
+    """Reads whole vectors of sums and of the tables. Writes exactly the patch's outputs."""
+    n = Integers(v)
+    zero = n.splat(ending.zero)
+    for mode in v.cases(ending.mode, _MODES):
+        with v.loop(patch.channels, n.lanes) as lane:
+            mask, channel = n.first(patch.channels - lane), patch.channel + lane
+            rescaled = None if mode == _SUMS else _rescaler(v, ending, mode, channel)
+            with v.loop(patch.pixels) as row:
+                total = n.load(sums + (row * patch.width + lane))
+                at = (patch.pixel + row) * ending.channels + channel
+                if rescaled:
+                    n.store(ending.y + at, n.low_bytes(rescaled(total) + zero), mask)
+                else:
+                    n.store(ending.y_sums + at, total, mask)

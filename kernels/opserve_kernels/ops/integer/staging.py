@@ -1,0 +1,178 @@
+"""Copies the inputs of a box of outputs into scratch, as integer tiles want them.
+
+There they are unsigned, as VNNI requires, and the padding is written out as the zero point. So a
+tile needs no borders and no corrections, and it may read past a run. Scratch stays in the cache.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.integers import Integers
+from opserve_kernels.codegen.jit import VECTORS, helper
+from opserve_kernels.codegen.routine import Flag, Int
+from opserve_kernels.codegen.vector import Emitter, Value
+from opserve_kernels.ops.integer.rescale import Octets
+from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry
+from opserve_schema.tensors.dtypes import Array, Shape, ceil_div
+
+_BOX_BYTES = 1 << 16  # of staged input: more than L1, so that neighbours share few rows
+_MOST_PIXELS = 512  # so that threads have boxes to share
+_FEWEST_PIXELS = 48  # so that they repay fetching a panel
+_SPATIAL = 3
+
+
+class Span(NamedTuple):
+    """An axis of a box. Where windows leave gaps between them, each is staged apart."""
+
+    size: int
+    out: int
+    box: int  # outputs
+    stride: int
+    dilation: int
+    before: int
+    taps_apart: int  # the window, if it is so, and else 0
+    extent: int
+
+
+def _span(axis: Axis, box: int) -> Span:
+    is_apart = box * axis.window < (box - 1) * axis.stride + axis.extent
+    taps = axis.window * is_apart
+    return Span(
+        axis.size, axis.out, box, axis.stride, axis.dilation, axis.before, taps, axis.extent
+    )
+
+
+def _staged_size(span: Span, outputs: int) -> int:
+    return outputs * span.taps_apart or (outputs - 1) * span.stride + span.extent
+
+
+_staged_size_in_kernel = helper(_staged_size)
+
+
+class Boxes:
+    """A box has a range of one axis and all of the later ones, so its outputs are consecutive."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        batch = UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch)
+        axes = [batch, *[UNIT_AXIS] * (_SPATIAL - len(geometry.axes)), *geometry.axes]
+        if all(axis == UNIT_AXIS._replace(size=axis.out, out=axis.out) for axis in axes):
+            pixels = math.prod(axis.out for axis in axes)
+            axes = [*[UNIT_AXIS] * _SPATIAL, UNIT_AXIS._replace(size=pixels, out=pixels)]
+        pixel_bytes = geometry.in_channels * math.prod(min(a.stride, a.window) for a in axes)
+        room = min(max(_BOX_BYTES // pixel_bytes, _FEWEST_PIXELS), _MOST_PIXELS)
+        spans: list[Span] = []
+        for axis in reversed(axes):
+            spans.insert(0, _span(axis, ceil_div(axis.out, ceil_div(axis.out, room))))
+            room = max(room // axis.out, 1)
+        self.axes, self.spans = axes, Spans(*spans)
+        self.count = math.prod(ceil_div(span.out, span.box) for span in self.spans)
+        self.shape = [_staged_size(span, span.box) for span in self.spans]
+
+    def _offsets(self, counts: Shape, steps: Shape) -> Array:
+        """In staged pixels, for a grid."""
+        offsets = np.zeros(1, np.int64)
+        for size, count, step in zip(self.shape, counts, steps, strict=True):
+            offsets = np.add.outer(offsets * size, np.arange(count) * step).ravel()
+        return offsets
+
+    def windows(self) -> Array:
+        """Where each output's window starts."""
+        steps = tuple(span.taps_apart or span.stride for span in self.spans)
+        return self._offsets(tuple(span.box for span in self.spans), steps)
+
+    def taps(self) -> Array:
+        """Where each tap lies in a window."""
+        steps = tuple(1 if span.taps_apart else span.dilation for span in self.spans)
+        return self._offsets(tuple(axis.window for axis in self.axes), steps)
+
+
+class Spans(NamedTuple):
+    batch: Span
+    depth: Span
+    height: Span
+    width: Span
+
+
+class Staging(NamedTuple):
+    x: Octets
+    spans: Spans
+    channels: int
+    flip: Int  # 128 makes an int8 unsigned
+    zero: Int  # after that
+    is_wide: Flag  # whether a staged value has two bytes
+
+
+@helper
+def _along(span: Span, index: int) -> tuple[int, int, int]:
+    """What is left of a box's index for the earlier axes, its first output, and how many."""
+    rest, at = divmod(index, (span.out + span.box - 1) // span.box)
+    return rest, at * span.box, min(span.box, span.out - at * span.box)
+
+
+@helper
+def _source(span: Span, first: int, staged: int) -> int:
+    """The input's position that is staged there, in a box that starts at output `first`."""
+    if not span.taps_apart:
+        return first * span.stride - span.before + staged
+    output, tap = divmod(staged, span.taps_apart)
+    return (first + output) * span.stride - span.before + tap * span.dilation
+
+
+@emitted
+def _write_run(
+    v: Emitter, job: Staging, target: Octets, at: Value, source: Value, size: Value
+) -> None:
+    """Stages `size` values from `source`, or the zero point if that is negative.
+
+    It reads only those, and may write a vector more, so runs must be staged in order.
+    """
+    n = Integers(v)
+    for itemsize in (1 + is_wide for is_wide in v.cases(job.is_wide, [False, True])):
+        count = VECTORS.bytes // itemsize
+        for is_padding in v.cases(source < 0, [False, True]):
+            with v.loop(size, count) as done:
+                if is_padding:
+                    values = n.repeat_byte(job.zero, count)
+                else:
+                    values = n.load_run(job.x + (source + done), size - done, count)
+                    values ^= n.repeat_byte(job.flip, count)
+                n.store(target + (at + done) * itemsize, n.widen_bytes(values, itemsize))
+
+
+@helper
+def _stage_row(job: Staging, target: Array, at: int, row: int, first: int, size: int) -> None:
+    """`row` is the input's, or negative in the padding."""
+    span, channels, done = job.spans.width, job.channels, 0
+    while done < size:
+        column = _source(span, first, done)
+        is_inside = row >= 0 and 0 <= column < span.size
+        to_border = -column if column < 0 else span.size - column if is_inside else size
+        count = 1 if span.taps_apart else min(size - done, to_border)
+        source = (row * span.size + column) * channels if is_inside else -1
+        _write_run(job, target, (at + done) * channels, source, count * channels)
+        done += count
+
+
+@helper
+def stage(job: Staging, box: int, target: Array) -> tuple[int, int]:
+    """Gives the box's first output pixel, and their number."""
+    batch, depth, height, width = job.spans
+    box, w, widths = _along(width, box)
+    box, h, heights = _along(height, box)
+    box, d, depths = _along(depth, box)
+    _, sample, samples = _along(batch, box)
+    row_size, at = _staged_size_in_kernel(width, width.box), 0
+    for each in range(sample, sample + samples):
+        for staged_d in range(_staged_size_in_kernel(depth, depths)):
+            plane = _source(depth, d, staged_d)
+            for staged_h in range(_staged_size_in_kernel(height, height.box)):
+                line = _source(height, h, staged_h)
+                is_inside = 0 <= plane < depth.size and 0 <= line < height.size
+                row = (each * depth.size + plane) * height.size + line if is_inside else -1
+                _stage_row(job, target, at, row, w, row_size)
+                at += row_size
+    pixel = ((sample * depth.out + d) * height.out + h) * width.out + w
+    return pixel, samples * depths * heights * widths

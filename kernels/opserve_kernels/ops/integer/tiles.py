@@ -1,0 +1,118 @@
+"""The integer tile, dense and depthwise, and the routine that walks it over a layer."""
+
+from typing import NamedTuple
+
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.integers import HAS_VNNI, Integers
+from opserve_kernels.codegen.routine import Int, Words, Worker, routine
+from opserve_kernels.codegen.threads import claim, own_part
+from opserve_kernels.codegen.vector import Emitter, Variable
+from opserve_kernels.ops.convolution.panels import PANEL_VECTORS
+from opserve_kernels.ops.integer.packing import DEPTHWISE, LANES, PAIRS, QUADS, Arrangement
+from opserve_kernels.ops.integer.rescale import Ending, Int32s, Octets, Patch, write_patch
+from opserve_kernels.ops.integer.staging import Staging, stage
+
+_KINDS = [DEPTHWISE, PAIRS, *[QUADS] * HAS_VNNI]
+_LANE_BITS, _VECTOR_COUNTS = LANES.bit_length() - 1, range(1, PANEL_VECTORS + 1)
+ROWS = 6
+_FEW_ROWS = 2  # for the end of a box, and for a dense layer on one sample
+PATCH_PIXELS = 8 * ROWS  # their sums stay in the L1 cache until they are rescaled
+
+
+class Job(NamedTuple):
+    staging: Staging
+    arrangement: Arrangement
+    ending: Ending
+    weights: Int32s
+    starts: Int32s
+    windows: Words  # in bytes of the staged box, with ROWS more at the end
+    runs: Words  # likewise, from the start of a window
+    parts: int  # of a box's panels, each of which is a task
+    staged: Octets  # scratch
+    sums: Int32s  # scratch
+
+
+class _Panel(NamedTuple):
+    """Where a panel's inputs start in a staged pixel, in bytes, and its weights."""
+
+    x: Int
+    w: Int
+
+
+@emitted
+def _sum_patch(
+    v: Emitter, job: Job, staged: Octets, windows: Words, panel: _Panel, patch: Patch, sums: Int32s
+) -> None:
+    """Sums `patch.pixels` × `patch.channels` into `sums`, a tile at a time.
+
+    Reads: staged inputs up to a panel's width past a run, where the weights are zero, and whole
+    vectors of weights and starts. Writes: whole tiles of whole vectors.
+    """
+    n, arrangement = Integers(v), job.arrangement
+    for kind in v.cases(arrangement.kind, _KINDS):
+        for vectors in v.cases((patch.channels + n.lanes - 1) >> _LANE_BITS, _VECTOR_COUNTS):
+            with v.loop(patch.pixels, ROWS) as first:
+                height = (patch.pixels - first > _FEW_ROWS).choose(v.integer(ROWS), _FEW_ROWS)
+                for rows in v.cases(height, [_FEW_ROWS, ROWS]):
+                    inputs = [
+                        staged + (panel.x + (windows + first + r).read()) for r in range(rows)
+                    ]
+                    tile = _tile(n, job, kind, inputs, panel, patch, vectors)
+                    for row, row_sums in enumerate(tile):
+                        for at, total in enumerate(row_sums):
+                            n.store(
+                                sums + ((first + row) * patch.width + at * n.lanes), total.value
+                            )
+
+
+def _tile(
+    n: Integers,
+    job: Job,
+    kind: int,
+    inputs: list[Octets],
+    panel: _Panel,
+    patch: Patch,
+    vectors: int,
+) -> list[list[Variable]]:
+    """A row for each of `inputs`. Depthwise, lanes read their own channels, and else one word."""
+    lanes = range(0, vectors * n.lanes, n.lanes)
+    sums = [[Variable(n.load(job.starts + patch.channel + at)) for at in lanes] for _ in inputs]
+    add = n.add_quads if kind == QUADS else n.add_pairs
+    words = n.integer(1) if kind == DEPTHWISE else job.arrangement.words
+    with n.loop(job.arrangement.runs) as run:
+        offset = (job.runs + run).read()
+        with n.loop(words) as word:
+            line = job.weights + (panel.w + (run * words + word) * patch.width)
+            weights = [n.load(line + at) for at in lanes]
+            for source, row_sums in zip(inputs, sums, strict=True):
+                place = source + (offset + word * 4)
+                for at, weight, total in zip(lanes, weights, row_sums, strict=True):
+                    value = n.load_bytes(place + at) if kind == DEPTHWISE else n.splat(place)
+                    total.value = add(total.value, value, weight)
+    return sums
+
+
+@routine()
+def convolve(job: Job, worker: Worker) -> None:
+    """A task is some panels over one box."""
+    kind, groups, group_in, group_out, bundled, panels, width, runs, _, words = job.arrangement
+    staged, sums = own_part(job.staged, worker), own_part(job.sums, worker)
+    chunks = (groups + bundled - 1) // bundled * panels
+    staged_box, pixel, pixels = -1, 0, 0
+    task = claim(worker)
+    while task >= 0:
+        box, part = divmod(task, job.parts)
+        if box != staged_box:
+            staged_box, (pixel, pixels) = box, stage(job.staging, box, staged)
+        for chunk in range(part * chunks // job.parts, (part + 1) * chunks // job.parts):
+            bundle, index = divmod(chunk, panels)
+            channel = bundle * bundled * group_out + index * width
+            channels = min(width, min((bundle + 1) * bundled, groups) * group_out - channel)
+            first_input = channel if kind == DEPTHWISE else bundle * bundled * group_in
+            panel = _Panel(first_input << job.staging.is_wide, chunk * runs * words * width)
+            for first in range(0, pixels, PATCH_PIXELS):
+                count = min(PATCH_PIXELS, pixels - first)
+                patch = Patch(pixel + first, count, channel, channels, width)
+                _sum_patch(job, staged, job.windows[first:], panel, patch, sums)
+                write_patch(job.ending, sums, patch)
+        task = claim(worker)
