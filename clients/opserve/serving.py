@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from opserve.exchange import Get, Run
-from opserve_schema.saved import TensorType
+from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.served import Inputs, RunModel
 from opserve_schema.tensors.dtypes import BY_NAME, Array
 
@@ -32,10 +32,12 @@ class ListModels(Get):
 
 
 def _types(forms: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: form and TensorType(BY_NAME[form["dtype"]], tuple(form["shape"]))
-        for name, form in forms.items()
-    }
+    return {name: form and _type(**form) for name, form in forms.items()}
+
+
+def _type(dtype: str, shape: list[int | None], **scaling: Any) -> TensorType:
+    kind = QuantizedType if "scale" in scaling else TensorType
+    return kind(BY_NAME[dtype], tuple(shape), **scaling)
 
 
 def run(

@@ -26,13 +26,13 @@ from opserve_schema.records.features import (
     string,
 )
 from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
-from opserve_schema.saved import TensorType
+from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.tensors.tensor import Cached
 
 __all__ = [
     "Batch", "Best", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats",
     "FixedLenFeature", "FixedLenSequenceFeature", "InvalidArgument", "OpserveError", "Padded",
-    "Ragged", "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec", "TensorType",
-    "Timeout", "TooLarge", "Unauthenticated", "Unavailable", "VarLenFeature", "float32", "int64",
-    "string",
+    "QuantizedType", "Ragged", "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec",
+    "TensorType", "Timeout", "TooLarge", "Unauthenticated", "Unavailable", "VarLenFeature",
+    "float32", "int64", "string",
 ]  # fmt: skip

@@ -18,6 +18,7 @@ from opserve_schema.tensors.values import Values, check_rank
 MARKER = "opserve_pipeline"
 VERSION = 1
 FreeShape = tuple[int | None, ...]
+_HOW_TO_QUANTIZE = "; `quantize` gives that, as round(x / scale) + zero point"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,31 @@ class TensorType:
         raise InvalidArgument(f"is {TensorType(tensor.dtype, tensor.shape)}, but must be {self}")
 
 
+@dataclass(frozen=True)
+class QuantizedType(TensorType):
+    """An integer `q` of it stands for `(q - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+
+    def __str__(self) -> str:
+        scale = np.float32(self.scale)
+        return f"{super().__str__()} with scale {scale!s} and zero point {self.zero_point}"
+
+    def read(self, given: Any) -> Array:
+        tensor = read_tensor(given, Sources())
+        if not (isinstance(tensor, Values) and float in tensor.types):
+            return super().read(tensor)
+        raise InvalidArgument(f"has floats, but must be {self}{_HOW_TO_QUANTIZE}")
+
+    def check(self, tensor: Any) -> None:
+        try:
+            super().check(tensor)
+        except InvalidArgument as error:
+            error.reason += _HOW_TO_QUANTIZE * (tensor.dtype.kind == "f")
+            raise
+
+
 def _read_free_shape(given: Any) -> FreeShape:
     if not isinstance(given := as_plain(given), list | tuple):
         raise InvalidArgument(f"must be a list of sizes, got {brief(given)}")
@@ -71,7 +97,9 @@ def _read_inputs(given: Any) -> dict[str, TensorType]:
     inputs = {}
     for name, entry in _entries(given, "a dtype and a shape").items():
         with within(str(name)):
-            form = read(_InputForm, vars(entry) if isinstance(entry, TensorType) else entry)
+            if isinstance(entry, TensorType):
+                entry = {"dtype": entry.dtype, "shape": entry.shape}
+            form = read(_InputForm, entry)
             inputs[read_name(name)] = TensorType(form.dtype, form.shape)
     return inputs
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NotRequired
 
 from pydantic import NonNegativeInt
 from typing_extensions import TypedDict
@@ -22,10 +22,12 @@ InputsForm = dict[str, forms.TensorForm] | forms.TensorForm
 
 
 class TypeForm(TypedDict):
-    """A size of null is free."""
+    """A size of null is free. Only a quantized tensor has a scale and a zero point."""
 
     dtype: forms.DTypeName
     shape: list[NonNegativeInt | None]
+    scale: NotRequired[float]
+    zero_point: NotRequired[int]
 
 
 class Listed(TypedDict):

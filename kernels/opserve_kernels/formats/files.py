@@ -7,11 +7,13 @@ from pathlib import Path
 from opserve_kernels.formats.definition import Definition
 from opserve_kernels.formats.onnx.read import read_onnx
 from opserve_kernels.formats.pipeline import read_pipeline
+from opserve_kernels.formats.tflite.read import read_tflite
 from opserve_schema.errors import InvalidArgument, OpserveError, brief, did_you_mean
 
 _READERS: dict[str, Callable[[Path, Callable[[str], Definition]], Definition]] = {
     ".json": read_pipeline,
     ".onnx": lambda path, _: read_onnx(path),
+    ".tflite": lambda path, _: read_tflite(path),
 }
 
 
@@ -37,6 +39,8 @@ def read_model(path: Path, callers: tuple[Path, ...] = ()) -> Definition:
         return read_model(models[name], (*callers, path))
 
     if not (reader := _READERS.get(path.suffix.lower())):
-        raise InvalidArgument(f"{brief(path.name)} must end in {' or '.join(_READERS)}", "path")
+        raise InvalidArgument(
+            f"{brief(path.name)} must end in one of {', '.join(_READERS)}", "path"
+        )
     with naming(path):
         return reader(path, read_neighbour)

@@ -9,6 +9,7 @@ from typing import Any, get_args
 from opserve_kernels.codegen.threads import at_most
 from opserve_kernels.formats.definition import Definition, input_reference
 from opserve_kernels.formats.files import naming, read_model
+from opserve_kernels.formats.scope import ImportedNode
 from opserve_kernels.graphs.graph import Graph
 from opserve_kernels.graphs.output_types import output_types
 from opserve_kernels.graphs.profile import Profile, measure
@@ -18,6 +19,7 @@ from opserve_schema.errors import InvalidArgument, brief, did_you_mean, not_one_
 from opserve_schema.graph import read_references
 from opserve_schema.model import field_names
 from opserve_schema.ops.conv import Algorithm
+from opserve_schema.ops.quantization import Rounding
 from opserve_schema.records.tfrecord import PathLike
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Sources, TensorLike
@@ -107,19 +109,27 @@ class Model:
         return arrays
 
 
-def load_model(path: PathLike, algorithm: Algorithm = "fast") -> Model:
+def load_model(
+    path: PathLike, algorithm: Algorithm = "fast", rounding: Rounding | None = None
+) -> Model:
     """Reads a model, and checks all that does not depend on the sizes of its inputs.
 
     Args:
-        path: An `.onnx` file, or a saved pipeline in a `.json` one.
+        path: An `.onnx` or `.tflite` file, or a saved pipeline in a `.json` one.
         algorithm: `fast` may trade the last digits for speed, but not in a step that says `direct`.
+        rounding: For a quantized model, that of the target. By default LiteRT's reference kernels'
+            for TFLite, and `float` for ONNX.
     """
     if algorithm not in get_args(Algorithm):
         raise not_one_of(algorithm, get_args(Algorithm), "algorithm")
+    if rounding not in (None, *get_args(Rounding)):
+        raise not_one_of(rounding, get_args(Rounding), "rounding")
     definition = read_model(file := Path(path).expanduser())
     for _, op, fields in definition.nodes:
         if "algorithm" in field_names(op) and fields.get("algorithm", "fast") == "fast":
             fields["algorithm"] = algorithm
+        if issubclass(op, ImportedNode):
+            fields["rounding"] = rounding
     with naming(file):
         definition.refuse_unsupported()
         return Model(definition)

@@ -1,6 +1,7 @@
 """A model's output types, found by applying the shape rules to a few sizes. No data is made."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from opserve_kernels.planner.draft import NeedsValue
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.graph import Node
 from opserve_schema.ops.op import roles_of
-from opserve_schema.saved import TensorType
+from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.tensors.dtypes import BYTES
 from opserve_schema.tensors.tensor import Operand, Sources
 
@@ -31,7 +32,10 @@ def output_types(graph: Graph, definition: Definition) -> dict[str, TensorType |
     types: dict[str, TensorType | None] = {}
     for name, reference in definition.outputs.items():
         found = _merged([trial[reference] for trial in trials]) if trials else None
-        types[name] = found if len(trials) > 1 else definition.declared.get(name, found)
+        declared = definition.declared.get(name)
+        if found and isinstance(declared, QuantizedType):
+            found = replace(declared, shape=found.shape)
+        types[name] = found if len(trials) > 1 else declared or found
     return types
 
 

@@ -7,9 +7,10 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 
 from opserve_kernels.codegen.jit import FLOAT32, ArrayOf, helper
-from opserve_kernels.codegen.routine import Worker, routine
+from opserve_kernels.codegen.routine import Trouble, Worker, routine
 from opserve_kernels.codegen.threads import claim
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
+from opserve_kernels.planner.plan import Run
 from opserve_kernels.planner.program import BYTE_WORK, Program
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
@@ -18,7 +19,7 @@ from opserve_schema.tensors.dtypes import NAMES, SLICE, Array, DType, Shape, cei
 from opserve_schema.tensors.tensor import Operand
 
 _TASK = 1 << 15  # elements
-_FROM_UINT8, _FROM_INT8, _FROM_INT32, _FROM_INT64, _TO_BOOL = range(5)
+_FROM_UINT8, _FROM_INT8, _FROM_INT32, _FROM_INT64, _TO_BOOL, _TO_INT8, _TO_UINT8 = range(7)
 _NATIVE_PAIRS = {
     ("bool", "float32"): _FROM_UINT8,
     ("uint8", "float32"): _FROM_UINT8,
@@ -26,6 +27,8 @@ _NATIVE_PAIRS = {
     ("int32", "float32"): _FROM_INT32,
     ("int64", "float32"): _FROM_INT64,
     ("float32", "bool"): _TO_BOOL,
+    ("float32", "int8"): _TO_INT8,
+    ("float32", "uint8"): _TO_UINT8,
 }
 
 
@@ -41,12 +44,25 @@ class _Job(NamedTuple):
     float32s: Annotated[Any, ArrayOf(np.float32)]
     floats_out: Annotated[Any, ArrayOf(np.float32, writable=True)]
     bools_out: Annotated[Any, ArrayOf(np.bool_, writable=True)]
+    bytes_out: Annotated[Any, ArrayOf(np.uint8, writable=True)]
 
 
 @helper
 def _assign(y: Array, x: Array, start: int, stop: int) -> None:
     for index in range(np.uint64(start), np.uint64(stop)):  # unsigned, or it is not vectorised
         y[index] = x[index]
+
+
+@helper
+def _assign_bytes(y: Array, x: Array, start: int, stop: int, least: int) -> None:
+    low, high, nans = np.float32(least), np.float32(least + 255), False
+    for index in range(np.uint64(start), np.uint64(stop)):
+        value = x[index]
+        nans |= value != value
+        value = value if value > low else low
+        y[index] = np.int32(value if value < high else high)
+    if nans:
+        raise Trouble
 
 
 @routine()
@@ -62,8 +78,10 @@ def _convert(job: _Job, worker: Worker) -> None:
             _assign(job.floats_out, job.int32s, start, stop)
         elif job.pair == _FROM_INT64:
             _assign(job.floats_out, job.int64s, start, stop)
-        else:
+        elif job.pair == _TO_BOOL:
             _assign(job.bools_out, job.float32s, start, stop)
+        else:
+            _assign_bytes(job.bytes_out, job.float32s, start, stop, -128 * (job.pair == _TO_INT8))
         task = claim(worker)
 
 
@@ -80,13 +98,16 @@ class Conversion(Action):
     def prepare(self, program: Program, step: Step) -> None:
         (x,), (y,) = step.inputs, step.outputs
         if (pair := (x.dtype.name, y.dtype.name)) in _NATIVE_PAIRS:
-            job = _Job(_NATIVE_PAIRS[pair], y.size, x, x, x, x, x, y, y)
+            job = _Job(_NATIVE_PAIRS[pair], y.size, x, x, x, x, x, y, y, y)
             program.call(_convert, None, job, ceil_div(y.size, _TASK), BYTE_WORK * y.nbytes)
             return
         convert: Callable[[Array, Array], None] = _saturate if y.dtype.kind in "iu" else _round
         if x.dtype.kind != "f" and np.can_cast(x.dtype, y.dtype):
             convert = np.copyto
         program.host(lambda run: convert(run.array(y), run.array(x)))
+
+    def mend(self, run: Run, step: Step) -> None:
+        _saturate(run.array(step.outputs[0]), run.array(step.inputs[0]))  # which finds the NaN
 
 
 @np.errstate(over="ignore", invalid="ignore")

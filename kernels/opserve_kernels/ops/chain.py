@@ -34,7 +34,7 @@ from opserve_kernels.planner.draft import Action, Draft, Step
 from opserve_kernels.planner.plan import Run
 from opserve_kernels.planner.program import BYTE_WORK, PerWorker, Program
 from opserve_schema import budget
-from opserve_schema.ops.functions import FUNCTIONS, UNARY, Function
+from opserve_schema.ops.functions import FUNCTIONS, Function
 from opserve_schema.ops.operands import FLOATS
 from opserve_schema.tensors.dtypes import SLICE, Array, Shape
 
@@ -47,7 +47,14 @@ _HALVES_OF_WHERE = {
     "if_set": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, x, -0.0)),
     "if_clear": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, -0.0, x)),
 }
-LINKS = FUNCTIONS | _HALVES_OF_WHERE
+
+
+def _round_away(m: Any, x: Any) -> Any:
+    """Ties go away from zero, as in TFLite."""
+    return m.where(m.equal(m.abs(x - m.rint(x)), 0.5), x + 0.5 * m.sign(x), m.rint(x))
+
+
+LINKS = FUNCTIONS | _HALVES_OF_WHERE | {"round_away": Function(FLOATS, _round_away)}
 _ON_FLOATS = [name for name, function in LINKS.items() if FLOATS in function.kinds]
 
 
@@ -115,6 +122,10 @@ def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value, Mask],
     return lambda column, mask: v.load(start + column * step, mask)
 
 
+def _arity(function: Function) -> int:
+    return function.formula.__code__.co_argcount - 1
+
+
 @emitted
 def _apply_link(
     v: Emitter, floats: Value, code: Value, y: Block, first: Block, second: Block, extent: Extent
@@ -128,10 +139,10 @@ def _apply_link(
         readers = [_row_reader(v, block, row) for block in (first, second)]
         target = v.pointer(y.address + row * y.row_step)
         for index in v.cases(code, range(len(_ON_FLOATS))):
-            function = LINKS[name := _ON_FLOATS[index]]
+            function = LINKS[_ON_FLOATS[index]]
             with v.loop(extent.columns, v.lanes) as column:
                 mask = v.first(extent.columns - column)
-                arguments = [read(column, mask) for read in readers[: 1 if name in UNARY else 2]]
+                arguments = [read(column, mask) for read in readers[: _arity(function)]]
                 value = function.formula(functions, *arguments)
                 value = value.choose(v.constant(1), 0) if function.gives_bool else value
                 v.store(target + column, value, mask)

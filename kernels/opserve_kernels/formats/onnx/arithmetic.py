@@ -7,8 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_kernels.formats.onnx.table import translates
 from opserve_kernels.formats.onnx.tensors import DTYPES
+from opserve_kernels.formats.signatures import Given
 from opserve_schema.ops.arrays import Pad, resolve_axes
 from opserve_schema.ops.elementwise import Where
 from opserve_schema.ops.indexing import Slice

@@ -6,7 +6,8 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_kernels.formats.onnx.table import translates
+from opserve_kernels.formats.signatures import Given
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.arrays import Concat, Pad, Split, Transpose, resolve_axes
 from opserve_schema.ops.indexing import Expand, Gather, Slice
@@ -94,17 +95,12 @@ def _flatten(g: Scope, x: Operand, /, *, axis: int = 1) -> Operand:
 
 @translates("Squeeze")
 def _squeeze(g: Scope, x: Operand, /, axes: Given = None) -> Operand:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    dropped = resolve_axes(g.numbers(axes) or ones, x.shape)
-    return g.reshape(x, *(size for axis, size in enumerate(x.shape) if axis not in dropped))
+    return g.squeeze(x, g.numbers(axes))
 
 
 @translates("Unsqueeze")
 def _unsqueeze(g: Scope, x: Operand, /, axes: Given) -> Operand:
-    shape, axes = list(x.shape), g.numbers(axes)
-    for axis in sorted(resolve_axes(axes, x.shape + (1,) * len(axes))):
-        shape.insert(axis, 1)
-    return g.reshape(x, *shape)
+    return g.unsqueeze(x, g.numbers(axes))
 
 
 @translates("Transpose")

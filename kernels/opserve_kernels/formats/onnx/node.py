@@ -1,100 +1,32 @@
-"""An ONNX node as an op. It is translated for each plan, so it can see shapes and constants."""
+"""An ONNX node as an op. Its float16 is computed in float32."""
 
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-import numpy as np
-
-from opserve_kernels.formats.onnx.table import TRANSLATIONS, Given
+from opserve_kernels.formats.onnx.table import TRANSLATIONS
+from opserve_kernels.formats.scope import BaseScope, ImportedNode
 from opserve_kernels.ops.casting import Conversion, widened
-from opserve_kernels.planner.draft import Draft, NeedsValue, lowers
-from opserve_kernels.planner.fold import value_of
-from opserve_schema.errors import InvalidArgument, OpserveError
+from opserve_kernels.planner.draft import Draft, lowers
 from opserve_schema.model import field, frozen_model
-from opserve_schema.ops import arrays, elementwise
-from opserve_schema.ops.conv import ALGORITHM, Algorithm
-from opserve_schema.ops.op import Description, Op
-from opserve_schema.ops.operands import UnlikeTensors
-from opserve_schema.ops.reducing import Reduce
-from opserve_schema.tensors.dtypes import BY_NAME, DType
+from opserve_schema.tensors.dtypes import BY_NAME
 from opserve_schema.tensors.tensor import Operand
 
 _HALF, _SINGLE = BY_NAME["float16"], BY_NAME["float32"]
-_MOST_INTEGERS = 10_000  # in a tensor that stands for an attribute
-# What a translation raises on tensors of a rank or size that its op does not allow.
-_MISFITS = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
 
 @frozen_model
-class OnnxNode(Op[list[Any]]):
+class OnnxNode(ImportedNode):
     name = "onnx"
-    is_step = False
 
-    inputs: UnlikeTensors = field("Those that are given.")
     _: KW_ONLY
-    op_type: str = field("A key of the table.")
     opset: int = field("The model's.")
-    given: Any = field("For each input, whether it is there.")
     fed: Any = field("For each input, whether it is one of the model's own.")
-    outputs: int = field("How many there are.")
-    attributes: Any = field("By name.")
-    algorithm: Algorithm = field(ALGORITHM, default="direct")
-
-    def describe(self) -> Description:
-        """The ops that it becomes describe themselves."""
-        return Description(None, 0)
 
 
-class Scope:
-    """What a translation works with. Every step goes through one of our ops, and so its rules."""
-
+class Scope(BaseScope):
     def __init__(self, draft: Draft, node: OnnxNode) -> None:
-        self.draft, self.opset, self.outputs = draft, node.opset, node.outputs
-        self.algorithm, self.fed = node.algorithm, node.fed
-
-    def __call__(self, op: Any, *arguments: Any, **fields: Any) -> Any:
-        return self.draft.lower(op(*arguments, **fields))
-
-    def map(self, function: str, x: Any, other: Any = None) -> Operand:
-        """`unary` or `binary`. One of two arguments may be a plain number."""
-        if other is None:
-            return self._operand(elementwise.Unary, x, function)
-        return self._operand(elementwise.Binary, x, other, function)
-
-    def reshape(self, x: Operand, *shape: int) -> Operand:
-        return self._operand(arrays.Reshape, x, shape)
-
-    def transpose(self, x: Operand, *order: int) -> Operand:
-        return self._operand(arrays.Transpose, x, order)
-
-    def cast(self, x: Operand, dtype: DType) -> Operand:
-        return self._operand(elementwise.Cast, x, dtype)
-
-    def reduce(self, function: str, x: Operand, axes: Any, keep_dims: Any = True) -> Operand:
-        return self._operand(Reduce, x, function, axes, bool(keep_dims))
-
-    def _operand(self, *call: Any) -> Operand:
-        result: Operand = self(*call)
-        return result
-
-    def constant(self, value: Any, dtype: Any = np.int64) -> Operand:
-        return self.draft.constant(np.array(value, dtype))
-
-    def numbers(self, given: Given) -> Any:
-        """A flat list, or None. If it depends on an input, that input joins the plan's key."""
-        if isinstance(given, Operand):
-            if given.size > _MOST_INTEGERS:
-                raise InvalidArgument(f"takes a few numbers, not {given}")
-            given = value_of(self.draft, given)
-        return None if given is None else np.ravel(given).tolist()
-
-    def number_if_fixed(self, given: Given) -> Any:
-        """A single number, if it is the same in every run. Otherwise `given` as it is."""
-        if isinstance(given, Operand) and given.size == 1:
-            with suppress(NeedsValue):
-                return value_of(self.draft, given).item()
-        return given
+        super().__init__(draft, node)
+        self.opset, self.fed = node.opset, node.fed
 
 
 @dataclass(frozen=True)
@@ -111,22 +43,10 @@ def _unrounded(draft: Draft, x: Operand) -> Operand:
 def _translate(draft: Draft, node: OnnxNode) -> list[Operand]:
     inputs = list(node.inputs)
     is_half = any(x.dtype == _HALF for x in inputs) and not node.op_type.startswith(("Cast", "If"))
-    inputs = [_unrounded(draft, x) if is_half else x for x in reversed(inputs)]
-    arguments = [inputs.pop() if is_given else None for is_given in node.given]
-    try:
-        made = TRANSLATIONS[node.op_type].function(
-            Scope(draft, node), *arguments, **node.attributes
-        )
-    except OpserveError as error:
-        given = f" of {node.inputs}" * draft.is_real  # a trial's sizes would mean nothing to a user
-        error.reason, error.field = f"{node.op_type}{given}: {error}", None
-        raise
-    except _MISFITS as error:
-        raise InvalidArgument(
-            f"{node.op_type} with {node.attributes} does not fit {node.inputs}: {error}"
-        ) from None
+    inputs = [_unrounded(draft, x) if is_half else x for x in inputs]
+    made = Scope(draft, node).translate(TRANSLATIONS[node.op_type].function, inputs)
     narrowing = _Narrowing(_SINGLE, _HALF)
     return [
         draft.apply(narrowing, [y], y.shape, _HALF) if is_half and y.dtype == _SINGLE else y
-        for y in ([made] if isinstance(made, Operand) else made)
+        for y in made
     ]

@@ -7,7 +7,8 @@ import numpy as np
 from pydantic import Field
 
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_kernels.formats.onnx.table import translates
+from opserve_kernels.formats.signatures import Given
 from opserve_schema.ops.conv import Conv
 from opserve_schema.ops.linear import Matmul
 from opserve_schema.tensors.tensor import Operand

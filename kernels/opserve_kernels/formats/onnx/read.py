@@ -1,9 +1,8 @@
 """Reads an ONNX file into steps, and lists all in it that is not supported."""
 
 import graphlib
-from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,18 @@ import numpy as np
 
 from opserve_kernels.codegen.jit import no_fork
 from opserve_kernels.formats.definition import Definition, input_reference
+from opserve_kernels.formats.importer import WEIGHTS, Importer, Unsupported, as_text, read_file
 from opserve_kernels.formats.onnx.branches import BRANCHES, Branch, pass_outer_tensors
 from opserve_kernels.formats.onnx.node import OnnxNode
-from opserve_kernels.formats.onnx.table import TRANSLATIONS, missing_support
-from opserve_kernels.formats.onnx.tensors import Unsupported, dtype_name, read_array, read_type
-from opserve_schema.errors import DataLoss, InvalidArgument, brief
+from opserve_kernels.formats.onnx.table import TRANSLATIONS
+from opserve_kernels.formats.onnx.tensors import dtype_name, read_array, read_type
+from opserve_kernels.formats.signatures import missing_support
+from opserve_schema.errors import DataLoss, brief
 from opserve_schema.graph import Node, Origin
 from opserve_schema.ops.operands import Reference
-from opserve_schema.saved import Boundary
 from opserve_schema.tensors.tensor import Cached
 
 _DOMAINS = ("", "ai.onnx")
-_WEIGHTS = "#weights"
-_PLACES_SHOWN = 3
 _CONSTANTS = {
     "value": None,
     "value_float": "f4",
@@ -42,10 +40,8 @@ def _parse(path: Path) -> Any:
     with no_fork:
         import onnx.inliner
         from google.protobuf.message import DecodeError
-    if (data := path.read_bytes()).startswith(b"version https://git-lfs"):
-        raise DataLoss("the file is a git-lfs pointer, and not the model; run `git lfs pull`")
     try:
-        model = onnx.ModelProto.FromString(data)
+        model = onnx.ModelProto.FromString(read_file(path))
     except (DecodeError, UnicodeDecodeError):
         raise DataLoss("the file is cut short, damaged or not ONNX") from None
     if not (model.graph.output and model.opset_import):
@@ -56,37 +52,23 @@ def _parse(path: Path) -> Any:
         raise DataLoss(f"the file's functions cannot be inlined: {error}") from None
 
 
-def _text(name: str | bytes) -> str:
-    """Protobuf gives bytes for a name that is not UTF-8."""
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-
-class _Reader:
+class _Reader(Importer):
     def __init__(self, model: Any, path: Path) -> None:
+        super().__init__()
         self._model, self._graph, self._path = model, model.graph, path
         self._opset = next((o.version for o in model.opset_import if o.domain in _DOMAINS), 0)
-        self._weights: dict[str, Cached] = {}
-        self._references: dict[str, str] = {}
-        self._lacking: dict[str, list[str]] = defaultdict(list)  # what, and where
-
-    @contextmanager
-    def _noting(self, place: str) -> Iterator[None]:
-        try:
-            yield
-        except Unsupported as missing:
-            self._lacking[missing.args[0]].append(place)
 
     def read(self) -> Definition:
-        graph, definition = self._graph, Definition({}, [], {}, Counter(), [], self._references)
+        graph, definition = self._graph, self._definition
         for tensor in graph.initializer:
-            self._define(name := _text(tensor.name), f"{_WEIGHTS}/{name}")
+            self._define(name := as_text(tensor.name), f"{WEIGHTS}/{name}")
             with self._noting(f"weight {brief(name)}"):
                 self._weights[name] = Cached(read_array(tensor, self._path))
         for tensor in graph.sparse_initializer:
-            self._define(name := _text(tensor.values.name), _WEIGHTS)
+            self._define(name := as_text(tensor.values.name), WEIGHTS)
             self._lacking["a sparse tensor"].append(f"weight {brief(name)}")
         for value in graph.input:
-            if (name := _text(value.name)) not in self._references:  # old files list weights too
+            if (name := as_text(value.name)) not in self._references:  # old files list weights too
                 self._define(name, input_reference(name))
                 with self._noting(f"input {brief(name)}"):
                     definition.inputs[name] = read_type(value)
@@ -94,40 +76,23 @@ class _Reader:
             definition.ops[_op_name(node)] += 1
             definition.nodes += self._read_node(index, node)
         for value in graph.output:
-            name = _text(value.name)
+            name = as_text(value.name)
             definition.outputs[name] = self._reference(name)
             with suppress(Unsupported):
                 definition.declared[name] = read_type(value)
-        if self._weights:
-            fields = {"inputs": list(self._weights.values()), "types": dict.fromkeys(self._weights)}
-            definition.nodes.insert(0, Node(Origin(_WEIGHTS, "initializer"), Boundary, fields))
-        for what, places in self._lacking.items():
-            more = f" and {len(places) - _PLACES_SHOWN} more" * (len(places) > _PLACES_SHOWN)
-            where = ", ".join(places[:_PLACES_SHOWN]) + more
-            definition.unsupported.append(InvalidArgument(f"{what} is not supported, at {where}"))
-        return definition
-
-    def _define(self, name: str, reference: str) -> None:
-        if name in self._references:
-            raise DataLoss(f"the tensor {brief(name)} is defined twice")
-        self._references[name] = reference
-
-    def _reference(self, name: str) -> str:
-        if name not in self._references:
-            raise DataLoss(f"the tensor {brief(name)} is used, but nothing gives it")
-        return self._references[name]
+        return self._finished()
 
     def _read_node(self, index: int, node: Any) -> list[Node]:
         op, inputs, outputs = _op_name(node), _names(node.input), _names(node.output)
-        origin = Origin(f"#{index}", f"node[{index}]", _text(node.name) or "".join(outputs[:1]))
+        origin = Origin(f"#{index}", f"node[{index}]", as_text(node.name) or "".join(outputs[:1]))
         references = [Reference(self._reference(name)) for name in inputs if name]
         for at, name in enumerate(outputs):
             if name:
-                self._define(name, f"{_WEIGHTS}/{name}" if op == "Constant" else f"#{index}/{at}")
+                self._define(name, f"{WEIGHTS}/{name}" if op == "Constant" else f"#{index}/{at}")
         with self._noting(place := f"node {brief(origin.shown)}"):
             if op != "Constant" and op not in TRANSLATIONS:
                 raise Unsupported(f"the op {op}")
-            attributes = {_text(each.name): self._attribute(each) for each in node.attribute}
+            attributes = {as_text(each.name): self._attribute(each) for each in node.attribute}
             if op == "Constant":
                 self._weights |= dict.fromkeys(outputs, _constant(attributes))
                 return []
@@ -167,35 +132,35 @@ class _Reader:
             case attribute.TENSOR:
                 return read_array(attribute.t, self._path)
             case attribute.STRING:
-                return _text(attribute.s)
+                return as_text(attribute.s)
             case attribute.INT | attribute.FLOAT:
                 return attribute.i if attribute.type == attribute.INT else attribute.f
             case attribute.INTS | attribute.FLOATS:
                 return list(attribute.ints or attribute.floats)
             case attribute.STRINGS:
-                return list(map(_text, attribute.strings))
+                return list(map(as_text, attribute.strings))
             case attribute.GRAPH if attribute.name in BRANCHES:
                 return self._branch(attribute.g)
-        raise Unsupported(f"the type of the attribute {brief(_text(attribute.name))}")
+        raise Unsupported(f"the type of the attribute {brief(as_text(attribute.name))}")
 
     def _branch(self, graph: Any) -> Branch:
         reader = _Reader(self._model, self._path)
         reader._graph, reader._lacking = graph, self._lacking
         inner = reader.read()
-        return Branch(inner, [inner.outputs[_text(value.name)] for value in graph.output])
+        return Branch(inner, [inner.outputs[as_text(value.name)] for value in graph.output])
 
 
 def _op_name(node: Any) -> str:
     return (
-        _text(node.op_type)
+        as_text(node.op_type)
         if node.domain in _DOMAINS
-        else f"{_text(node.domain)}.{_text(node.op_type)}"
+        else f"{as_text(node.domain)}.{as_text(node.op_type)}"
     )
 
 
 def _names(given: Any) -> list[str]:
     """An optional one is left empty, and those at the end are dropped."""
-    names = list(map(_text, given))
+    names = list(map(as_text, given))
     while names and not names[-1]:
         names.pop()
     return names
@@ -222,5 +187,5 @@ def _in_order(nodes: Any, known: set[str]) -> list[tuple[int, Any]]:
     try:
         return [(at, nodes[at]) for at in graphlib.TopologicalSorter(needs).static_order()]
     except graphlib.CycleError as error:
-        names = [_text(nodes[at].name) or _op_name(nodes[at]) for at in error.args[1]]
+        names = [as_text(nodes[at].name) or _op_name(nodes[at]) for at in error.args[1]]
         raise DataLoss(f"the graph has a cycle, through the nodes {brief(names)}") from None

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Fixed, translates
+from opserve_kernels.formats.onnx.table import translates
+from opserve_kernels.formats.signatures import Fixed
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.arrays import Concat, Split
 from opserve_schema.ops.indexing import Expand, Gather

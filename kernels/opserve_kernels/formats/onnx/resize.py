@@ -7,7 +7,8 @@ import numpy as np
 
 from opserve_kernels.formats.onnx.layers import Ints, formats, pairs_of
 from opserve_kernels.formats.onnx.node import Scope
-from opserve_kernels.formats.onnx.table import Given, translates
+from opserve_kernels.formats.onnx.table import translates
+from opserve_kernels.formats.signatures import Given
 from opserve_schema.ops.arrays import resolve_axes
 from opserve_schema.ops.resize import Coordinates, Method, Resize, Rounding
 from opserve_schema.tensors.tensor import Operand

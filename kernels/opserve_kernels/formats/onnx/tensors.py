@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve_kernels.formats.importer import Unsupported
 from opserve_schema.errors import DataLoss, brief
 from opserve_schema.saved import TensorType
 from opserve_schema.tensors.dtypes import BY_NAME, BYTES, Array, from_raw
@@ -16,10 +17,6 @@ DTYPES = {
     8: "bytes", 9: "bool", 10: "float16", 11: "float64", 12: "uint32", 13: "uint64",
 }  # fmt: skip
 _EXTERNAL = 1
-
-
-class Unsupported(Exception):
-    """Its argument names what is missing."""
 
 
 def dtype_name(code: int) -> str:

@@ -1,0 +1,146 @@
+"""Functions of each element. Quantized ones become tables, by the steps of LiteRT's kernels.
+
+Those steps include whether a multiplier is found in float32, as NumPy does with two scales, or in
+float64.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.formats.tflite.node import Activation, Scope, is_quantized, translates
+from opserve_kernels.ops.elementwise import mapped
+from opserve_kernels.ops.integer.fixed_point import high_product, rounded_shift
+from opserve_schema.ops.elementwise import Dequantize
+from opserve_schema.ops.quantization import FixedPoint
+from opserve_schema.tensors.dtypes import BY_NAME, Array
+from opserve_schema.tensors.tensor import Operand
+
+_HEADROOM = 20  # bits, by which the terms of a sum are shifted up before they are rescaled
+_INT16 = np.iinfo(np.int16)
+_FLOAT_UNARY = {
+    "ROUND": "round", "FLOOR": "floor", "CEIL": "ceil", "ABS": "abs", "NEG": "neg", "EXP": "exp",
+    "LOG": "log", "SQRT": "sqrt",
+}  # fmt: skip
+
+
+def round_away(x: Array) -> Array:
+    return np.asarray(np.trunc(x.astype(np.float64) + np.copysign(0.5, x)))
+
+
+def _sum(sign: int, g: Scope, a: Array, b: Array) -> Array:
+    first, second = (float(each.scale) for each in g.takes)
+    common = 2 * max(first, second)
+    total = g.times(a << _HEADROOM, first / common) + sign * g.times(
+        b << _HEADROOM, second / common
+    )
+    return g.times(total, common / (2**_HEADROOM * float(g.gives.scale)))
+
+
+def _product(g: Scope, a: Array, b: Array) -> Array:
+    return g.times(a * b, g.takes[0].scale * g.takes[1].scale / g.gives.scale)
+
+
+def _same(g: Scope, a: Array) -> Array:
+    return g.times(a, g.takes[0].scale / g.gives.scale)
+
+
+def _prelu(g: Scope, a: Array, slope: Array) -> Array:
+    return np.where(a >= 0, _same(g, a), _product(g, a, slope))
+
+
+def _binary(
+    function: str, on_integers: Any, g: Scope, a: Operand, b: Operand, /, *,
+    fused_activation_function: Activation = "NONE",
+) -> Operand:  # fmt: skip
+    if is_quantized(a) and is_quantized(b):
+        return g.tabulate(partial(on_integers, g), a, b, activation=fused_activation_function)
+    return g.activated(g.map(function, a, b), fused_activation_function)
+
+
+translates("ADD", "Add")(partial(_binary, "add", partial(_sum, 1)))
+translates("SUB", "Sub")(partial(_binary, "sub", partial(_sum, -1)))
+translates("MUL", "Mul")(partial(_binary, "mul", _product))
+translates("PRELU")(partial(_binary, "prelu", _prelu))
+translates("DIV", "Div", quantized=False)(partial(_binary, "div", None))
+translates("MAXIMUM", quantized=False)(partial(_binary, "max", None))
+translates("MINIMUM", quantized=False)(partial(_binary, "min", None))
+
+
+def _relu(name: str, g: Scope, x: Operand, /) -> Operand:
+    if is_quantized(x):
+        return g.tabulate(partial(_same, g), x, activation=name)
+    return g.activated(x, name)
+
+
+for _name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
+    translates(_name)(partial(_relu, _name))
+
+
+@translates("LEAKY_RELU", "LeakyRelu")
+def _leaky_relu(g: Scope, x: Operand, /, *, alpha: float = 0) -> Operand:
+    if not is_quantized(x):
+        return g.map("prelu", x, alpha)
+    slope = g.takes[0].scale * np.float32(alpha) / g.gives.scale
+    return g.tabulate(lambda a: np.where(a >= 0, _same(g, a), g.times(a, slope)), x)
+
+
+def _in_float32(function: Callable[[Array], Array], g: Scope, a: Array) -> Array:
+    return round_away(function(a.astype(np.float32) * g.takes[0].scale) * (1 / g.gives.scale))
+
+
+def _rounded_once(function: Callable[[Array], Array], x: Array) -> Array:
+    """NumPy's own float32 functions may be an ulp from the C library's."""
+    return function(x.astype(np.float64)).astype(np.float32)
+
+
+def _hard_swish(g: Scope, a: Array) -> Array:
+    """On int16: the input at the output's scale, times a gate that goes from -1 to 1 over ±3."""
+
+    def narrowed(multiplier: np.float32) -> tuple[int, int]:
+        mantissa, exponent = FixedPoint.of(float(multiplier))
+        return min((mantissa + 2**15) >> 16, _INT16.max), min(exponent, 16)
+
+    fine, fine_scale = a << 7, g.takes[0].scale / 128
+    mantissa, exponent = narrowed(fine_scale / np.float32(3 / 32768))
+    gate = high_product((fine << max(exponent - 1, 0)).clip(_INT16.min, _INT16.max), mantissa, 15)
+    gate = rounded_shift(gate << (exponent > 0), max(-exponent, 0)).clip(_INT16.min, _INT16.max)
+    mantissa, exponent = narrowed(fine_scale / g.gives.scale)
+    gated = np.trunc(((gate + 2**15) >> 1) * high_product(fine, mantissa, 15) / 2**15)
+    return np.asarray(rounded_shift(gated.astype(int) << max(exponent, 0), max(-exponent, 0)))
+
+
+def _unary(function: str, on_integers: Any, g: Scope, x: Operand, /) -> Operand:
+    return g.tabulate(partial(on_integers, g), x) if is_quantized(x) else g.map(function, x)
+
+
+_logistic = partial(_in_float32, lambda x: 1 / (1 + _rounded_once(np.exp, -x)))
+translates("LOGISTIC")(partial(_unary, "sigmoid", _logistic))
+translates("TANH")(partial(_unary, "tanh", partial(_in_float32, partial(_rounded_once, np.tanh))))
+translates("HARD_SWISH")(partial(_unary, "hard_swish", _hard_swish))
+for _name, _function in _FLOAT_UNARY.items():
+    translates(_name, quantized=False)(partial(_unary, _function, None))
+
+
+@translates("QUANTIZE")
+def _quantize(g: Scope, x: Operand, /) -> Operand:
+    if is_quantized(x):
+        ratio = float(g.takes[0].scale) / float(g.gives.scale)
+        return g.tabulate(lambda a: g.times(a, ratio), x)
+    steps = mapped(g.draft, "round_away", g.map("div", x, float(g.gives.scale)))
+    return g.cast(g.map("add", steps, g.gives.zero), g.gives.dtype)
+
+
+@translates("DEQUANTIZE")
+def _dequantize(g: Scope, x: Operand, /) -> Any:
+    if not is_quantized(x):
+        return g.cast(x, BY_NAME["float32"])  # float16 weights
+    scaling = g.takes[0].along(axis := g.takes[0].axis)
+    return g(Dequantize, x, np.squeeze(scaling.scales), np.squeeze(scaling.zero_point), axis)
+
+
+@translates("CAST")
+def _cast(g: Scope, x: Operand, /) -> Operand:
+    return g.cast(x, g.gives.dtype)

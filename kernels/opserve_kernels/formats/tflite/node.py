@@ -1,0 +1,139 @@
+"""A TFLite operator as an op, and the table of them. See formats/signatures.py.
+
+A translation's keywords are the operator's options, as the schema spells them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from opserve_kernels.formats.scope import BaseScope, ImportedNode
+from opserve_kernels.ops.integer.fixed_point import multiplied
+from opserve_kernels.ops.integer.lookup import looked_up
+from opserve_kernels.ops.integer.rescale import integer_bounds
+from opserve_kernels.planner.draft import Draft, lowers
+from opserve_schema.errors import InvalidArgument
+from opserve_schema.model import field, frozen_model
+from opserve_schema.ops.quantization import EIGHT_BITS, Scaling
+from opserve_schema.tensors.dtypes import NAMES, Array, DType
+from opserve_schema.tensors.tensor import Operand
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Activation = Literal["NONE", "RELU", "RELU6", "RELU_N1_TO_1"]
+BOUNDS = {
+    "NONE": (-math.inf, math.inf),
+    "RELU": (0, math.inf),
+    "RELU6": (0, 6),
+    "RELU_N1_TO_1": (-1, 1),
+    "RELU_0_TO_1": (0, 1),
+}
+OUR_ACTIVATIONS: dict[str, Any] = {"RELU": "relu", "RELU6": "relu6"}
+
+
+class Translation(NamedTuple):
+    function: Callable[..., Any]
+    options: str
+    """The name of its table of options in the schema, less `Options`."""
+    takes_quantized: bool
+
+
+TRANSLATIONS: dict[str, Translation] = {}
+
+
+def translates(
+    name: str, options: str = "", quantized: bool = True
+) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        TRANSLATIONS[name] = Translation(function, options, quantized)
+        return function
+
+    return register
+
+
+class Meaning(NamedTuple):
+    """What the file says of a tensor's values. Only 8-bit ones have a scaling."""
+
+    dtype: DType
+    scaling: Scaling | None
+    axis: int
+
+    def along(self, axis: int | None) -> Scaling:
+        """It may have an entry for each of that axis."""
+        if not self.scaling:
+            raise InvalidArgument(f"has a tensor of {NAMES[self.dtype]} without a scale")
+        if len(self.scaling.scales) > 1 and self.axis != axis:
+            raise InvalidArgument(f"has a tensor with scales along axis {self.axis}")
+        return self.scaling
+
+    @property
+    def scale(self) -> np.float32:
+        return np.float32(self.along(None).scales[0])
+
+    @property
+    def zero(self) -> int:
+        return self.along(None).zero_point[0]
+
+    def bounds(self, activation: str) -> tuple[int, int]:
+        return integer_bounds(*BOUNDS[activation], self.along(None), self.dtype)
+
+
+@frozen_model
+class TfliteNode(ImportedNode):
+    name = "tflite"
+
+    _: KW_ONLY
+    takes: Any = field("A `Meaning` for each input, or None where it is not given.")
+    gives: Any = field("One for each output.")
+
+
+def is_quantized(x: Operand) -> bool:
+    return x.dtype in EIGHT_BITS
+
+
+class Scope(BaseScope):
+    def __init__(self, draft: Draft, node: TfliteNode) -> None:
+        super().__init__(draft, node)
+        self.takes: list[Meaning] = node.takes
+        self.gives: Meaning = node.gives[0]
+        self.rounds_once = node.rounding == "single"
+
+    def times(self, x: Array, multiplier: Any) -> Array:
+        product: Array = multiplied(x, multiplier, self.rounds_once)
+        return product
+
+    def tabulate(
+        self, function: Callable[..., Array], *inputs: Operand, activation: str = "NONE"
+    ) -> Operand:
+        """`function` maps the first inputs to the output, all without their zero points."""
+        zeros = [each.zero for each in self.takes[: len(inputs)]]
+
+        def shifted(*values: Array) -> Array:
+            result = function(*map(np.subtract, values, zeros)) + self.gives.zero
+            return np.asarray(np.clip(result, *self.gives.bounds(activation)))
+
+        return looked_up(self.draft, shifted, self.gives.dtype, *inputs)
+
+    def activated(self, y: Operand, activation: str) -> Operand:
+        """A fused activation, on a result that has the output's scale."""
+        if activation == "NONE":
+            return y
+        if is_quantized(y):
+            return looked_up(
+                self.draft, lambda q: q.clip(*self.gives.bounds(activation)), y.dtype, y
+            )
+        if activation in OUR_ACTIVATIONS:
+            return self.map(OUR_ACTIVATIONS[activation], y)
+        low, high = BOUNDS[activation]
+        return self.map("min", self.map("max", y, low), high)
+
+
+@lowers(TfliteNode)
+def _translate(draft: Draft, node: TfliteNode) -> list[Operand]:
+    made = Scope(draft, node).translate(TRANSLATIONS[node.op_type].function, node.inputs)
+    found, stated = ([NAMES[each.dtype] for each in side] for side in (made, node.gives))
+    if found != stated:
+        raise InvalidArgument(f"{node.op_type} gives {found}, but the file says {stated}")
+    return made

@@ -1,0 +1,231 @@
+"""Reads a TFLite file into steps, and lists all in it that is not supported."""
+
+import functools
+import inspect
+import struct
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.codegen.jit import no_fork
+from opserve_kernels.formats.definition import Definition, input_reference
+from opserve_kernels.formats.importer import WEIGHTS, Importer, Unsupported, as_text, read_file
+from opserve_kernels.formats.signatures import missing_support, signature_of
+from opserve_kernels.formats.tflite.node import TRANSLATIONS, Meaning, TfliteNode
+from opserve_schema.errors import DataLoss, InvalidArgument, brief
+from opserve_schema.graph import Node, Origin
+from opserve_schema.ops.operands import Reference
+from opserve_schema.ops.quantization import EIGHT_BITS, Scaling
+from opserve_schema.saved import QuantizedType, TensorType
+from opserve_schema.tensors.dtypes import BY_NAME, Array, from_raw
+from opserve_schema.tensors.tensor import Cached, Operand
+from opserve_schema.tensors.values import check_rank
+
+_DTYPES = ("float32", "float16", "int8", "uint8", "int32", "int64", "bool")
+_ENUMS = {
+    "padding": "Padding",
+    "fused_activation_function": "ActivationFunctionType",
+    "weights_format": "FullyConnectedOptionsWeightsFormat",
+    "mode": "MirrorPadMode",
+}
+_WITH_A_FILTER = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 0, "FULLY_CONNECTED": 0, "TRANSPOSE_CONV": 2}
+"""Where each has its input."""
+_ABSENT = -1
+# Flatbuffers are read where they lie, so any access may meet the damage.
+_DAMAGE = (struct.error, AttributeError, IndexError, OverflowError, TypeError, ValueError)
+
+
+@functools.cache
+def _schema() -> Any:
+    with no_fork:
+        import tflite
+    return tflite
+
+
+@functools.cache
+def _names_in(enum: str) -> dict[int, str]:
+    return {
+        code: name
+        for name, code in vars(getattr(_schema(), enum)).items()
+        if name.isupper() or name.endswith("Options")
+    }
+
+
+def _name_of(enum: str, code: int) -> str:
+    return _names_in(enum).get(code, str(code))
+
+
+def _vector(table: Any, name: str) -> Array:
+    found = getattr(table, f"{name}AsNumpy")()
+    return found if isinstance(found, np.ndarray) else np.zeros(0, int)
+
+
+def read_tflite(path: Path) -> Definition:
+    if (data := read_file(path))[4:8] != b"TFL3":
+        raise DataLoss("the file is not TFLite, as it lacks the mark TFL3")
+    try:
+        return _Reader(data).read()
+    except InvalidArgument as error:
+        raise DataLoss(f"the file is damaged: {error}") from None
+    except _DAMAGE:
+        raise DataLoss("the file is cut short or damaged") from None
+
+
+class _Reader(Importer):
+    """Only the first subgraph runs. Others serve control flow, or other signatures."""
+
+    def __init__(self, data: bytes) -> None:
+        super().__init__()
+        self._data, self._model = data, _schema().Model.GetRootAs(data)
+        self._graph = self._entry(self._model, "Subgraphs", 0)
+        self._tensors = list(map(self._graph.Tensors, range(self._graph.TensorsLength())))
+        names: dict[str, None] = {}
+        for index, tensor in enumerate(self._tensors):
+            name = as_text(tensor.Name() or "")
+            while not name or name in names:  # the format needs neither
+                name += f"#{index}"
+            names[name] = None
+        self._names = dict(enumerate(names))
+
+    @staticmethod
+    def _entry(table: Any, name: str, index: int) -> Any:
+        if not 0 <= index < getattr(table, f"{name}Length")():
+            raise InvalidArgument(f"{name} has no entry {index}")
+        return getattr(table, name)(index)
+
+    def _indices(self, table: Any, side: str) -> list[int]:
+        indices: list[int] = _vector(table, side).tolist()
+        for index in indices:
+            if index not in self._names and (
+                index != _ABSENT or table is self._graph or side == "Outputs"
+            ):
+                raise InvalidArgument(f"there is no tensor {index}")
+        return indices
+
+    def read(self) -> Definition:
+        graph, definition = self._graph, self._definition
+        for index in self._indices(graph, "Inputs"):
+            self._define(name := self._names[index], input_reference(name))
+            with self._noting(f"input {brief(name)}"):
+                definition.inputs[name] = self._type(index)
+        for index in range(graph.OperatorsLength()):
+            self._read_operator(index, graph.Operators(index))
+        for index in self._indices(graph, "Outputs"):
+            definition.outputs[name := self._names[index]] = self._use(index)
+            with suppress(Unsupported):
+                definition.declared[name] = self._type(index)
+        if not definition.outputs:
+            raise DataLoss("the file has no outputs")
+        return self._finished()
+
+    def _meaning(self, index: int) -> Meaning:
+        tensor = self._tensors[index]
+        if (kind := _name_of("TensorType", tensor.Type())).lower() not in _DTYPES:
+            raise Unsupported(f"the dtype {kind}")
+        dtype, stated = BY_NAME[kind.lower()], tensor.Quantization()
+        if dtype not in EIGHT_BITS or not (stated and stated.ScaleLength()):
+            return Meaning(dtype, None, 0)
+        scales, zeros = _vector(stated, "Scale"), _vector(stated, "ZeroPoint")
+        scaling = Scaling(scales, zeros if zeros.size else 0)
+        scaling.check(dtype, scales.size, needs_scale=True)
+        return Meaning(dtype, scaling, stated.QuantizedDimension())
+
+    def _shape(self, index: int, name: str = "Shape") -> list[int]:
+        check_rank((shape := _vector(self._tensors[index], name)).size)
+        return list(map(int, shape))
+
+    def _type(self, index: int) -> TensorType:
+        meaning, sizes = self._meaning(index), self._shape(index, "ShapeSignature")
+        shape = tuple(None if size < 0 else size for size in sizes or self._shape(index))
+        if meaning.scaling and len(meaning.scaling.scales) == 1:
+            return QuantizedType(meaning.dtype, shape, float(meaning.scale), meaning.zero)
+        return TensorType(meaning.dtype, shape)
+
+    def _use(self, index: int) -> str:
+        """A tensor that nothing has given yet is a weight."""
+        if (name := self._names[index]) not in self._references:
+            self._define(name, f"{WEIGHTS}/{name}")
+            with self._noting(f"weight {brief(name)}"):
+                self._weights[name] = Cached(self._array(index))
+        return self._references[name]
+
+    def _array(self, index: int) -> Array:
+        tensor, dtype, shape = self._tensors[index], self._meaning(index).dtype, self._shape(index)
+        if tensor.Sparsity() or tensor.IsVariable():
+            raise Unsupported("a sparse tensor" if tensor.Sparsity() else "a variable")
+        buffer = self._entry(self._model, "Buffers", tensor.Buffer())
+        start = buffer.Offset()  # in a file of over 2 GB, weights follow the flatbuffer
+        raw = (
+            self._data[start : start + buffer.Size()]
+            if start > 1
+            else _vector(buffer, "Data").tobytes()
+        )
+        wanted, name = Operand(dtype, tuple(shape)), brief(self._names[index])
+        if not raw and wanted.size:
+            raise DataLoss(f"the tensor {name} is used, but nothing before gives it")
+        if min(shape, default=0) < 0 or len(raw) != wanted.nbytes:
+            raise DataLoss(f"the tensor {name}, {wanted}, has {len(raw):,} bytes")
+        return from_raw(raw, dtype, wanted.shape)
+
+    def _read_operator(self, index: int, operator: Any) -> None:
+        code = self._entry(self._model, "OperatorCodes", operator.OpcodeIndex())
+        if (op := _name_of("BuiltinOperator", code.BuiltinCode())) == "CUSTOM":
+            op = f"CUSTOM {brief(as_text(code.CustomCode() or ''))}"
+        self._definition.ops[op] += 1
+        inputs, outputs = self._indices(operator, "Inputs"), self._indices(operator, "Outputs")
+        references = [Reference(self._use(each)) for each in inputs if each != _ABSENT]
+        for at, each in enumerate(outputs):
+            self._define(self._names[each], f"#{index}/{at}")
+        # The converter joins the names of all that it has fused.
+        shown = self._names[outputs[0]].partition(";")[0] if outputs else f"#{index}"
+        with self._noting(place := f"node {brief(shown)}"):
+            if op not in TRANSLATIONS:
+                raise Unsupported(f"the op {op}")
+            if not outputs:
+                raise InvalidArgument(f"{op} has no output")
+            takes = [None if each == _ABSENT else self._meaning(each) for each in inputs]
+            attributes = _options(op, operator)
+            for missing in _missing(op, takes, attributes):
+                self._lacking[f"{op} with {missing}"].append(place)
+            fields = {
+                "inputs": references,
+                "op_type": op,
+                "given": list(map(bool, takes)),
+                "outputs": len(outputs),
+                "attributes": attributes,
+                "takes": takes,
+                "gives": list(map(self._meaning, outputs)),
+            }
+            origin = Origin(f"#{index}", f"operator[{index}]", shown)
+            self._definition.nodes.append(Node(origin, TfliteNode, fields))
+
+
+def _options(op: str, operator: Any) -> dict[str, Any]:
+    """Those that the translation names. A file may leave out the table, for the defaults."""
+    function, kind, _ = TRANSLATIONS[op]
+    if not (kind and (table := operator.BuiltinOptions())):
+        return {}
+    if (found := _name_of("BuiltinOptions", operator.BuiltinOptionsType())) != f"{kind}Options":
+        raise InvalidArgument(f"{op} has {found}")
+    options, attributes = getattr(_schema(), found)(), {}
+    options.Init(table.Bytes, table.Pos)
+    for name, parameter in signature_of(function).parameters.items():
+        if parameter.kind is inspect.Parameter.KEYWORD_ONLY:
+            getter = name.title().replace("_", "")
+            is_list = hasattr(options, f"{getter}AsNumpy")
+            value = _vector(options, getter).tolist() if is_list else getattr(options, getter)()
+            attributes[name] = _name_of(_ENUMS[name], value) if name in _ENUMS else value
+    return attributes
+
+
+def _missing(op: str, takes: list[Meaning | None], attributes: dict[str, Any]) -> Iterator[str]:
+    function, _, takes_quantized = TRANSLATIONS[op]
+    yield from missing_support(function, [True] * len(takes), attributes)
+    are_quantized = [bool(each and each.dtype in EIGHT_BITS) for each in takes]
+    if any(are_quantized) and not takes_quantized:
+        yield "quantized inputs"
+    if op in _WITH_A_FILTER and are_quantized[1] and not are_quantized[_WITH_A_FILTER[op]]:
+        yield "a float input and 8-bit weights (dynamic-range quantization)"

@@ -1,0 +1,97 @@
+"""Any function of one or two bytes, as a table of all its results, which is made with the plan."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_kernels.codegen.jit import FLOAT32, helper
+from opserve_kernels.codegen.routine import Worker, routine
+from opserve_kernels.codegen.threads import claim
+from opserve_kernels.ops.elementwise import with_rank
+from opserve_kernels.ops.integer.rescale import Octets
+from opserve_kernels.ops.sweep import (
+    Block,
+    Sweep,
+    View,
+    blocks_of,
+    extent_of,
+    locate,
+    merge_axes,
+    plan_sweep,
+)
+from opserve_kernels.planner.draft import Action, Draft, Step
+from opserve_kernels.planner.program import Program
+from opserve_kernels.records.spans import bytes_at
+from opserve_schema.ops.elementwise import broadcast
+from opserve_schema.tensors.dtypes import Array, DType
+from opserve_schema.tensors.tensor import Operand
+
+_BLOCK = 1 << 14
+_LOOKUP_WORK = 64  # in multiplies or adds
+
+
+def looked_up(
+    draft: Draft, function: Callable[..., Array], dtype: DType, *inputs: Operand
+) -> Operand:
+    """`function` takes int64 arrays that broadcast. Its results are saturated to `dtype`."""
+    every_byte = np.arange(256, dtype=np.uint8)
+    grid = np.ix_(*(every_byte.view(x.dtype).astype(np.int64) for x in inputs))
+    bounds = np.iinfo(dtype)
+    with np.errstate(all="ignore"):
+        table = np.clip(function(*grid), bounds.min, bounds.max).astype(dtype)
+    shape = broadcast(inputs[0].shape, inputs[-1].shape)
+    ranked = [with_rank(draft, x, len(shape)) for x in inputs]
+    return draft.apply(_Lookup(), [draft.constant(table), *ranked], shape)
+
+
+class _Job(NamedTuple):
+    sweep: Sweep
+    table: Octets
+
+
+@dataclass(frozen=True)
+class _Lookup(Action):
+    name = "lookup"
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (table, *inputs), (y,) = step.inputs, step.outputs
+        views = list(map(View.of, [y, *inputs]))
+        axes = merge_axes(y.shape, views)
+        rows = max(_BLOCK // axes[-1].size, 1) if axes else 1
+        sweep, tasks = plan_sweep(views, axes, (rows, _BLOCK))
+        program.call(_look_up, FLOAT32, _Job(sweep, table), tasks, _LOOKUP_WORK * y.size)
+
+
+@helper
+def _row_address(block: Block, row: int) -> int:
+    address: int = block.address + row * block.row_step
+    return address
+
+
+@routine(FLOAT32)
+def _look_up(job: _Job, worker: Worker) -> None:
+    """Along a row, an input is dense, or it has no step and repeats one value."""
+    sweep, table, last = job.sweep, job.table, len(job.sweep.starts) - 1
+    task = claim(worker)
+    while task >= 0:
+        for block in blocks_of(sweep, task):
+            rows, columns = extent_of(sweep, block)
+            result, first, second = (
+                locate(sweep, 0, block),
+                locate(sweep, 1, block),
+                locate(sweep, last, block),
+            )
+            a_step, b_step = np.uint64(first.column_step), np.uint64(second.column_step)
+            for row in range(rows):
+                y = bytes_at(_row_address(result, row), columns)
+                a = bytes_at(_row_address(first, row), columns)
+                b = bytes_at(_row_address(second, row), columns)
+                if last == 1:
+                    for at in range(np.uint64(columns)):
+                        y[at] = table[a[at]]
+                else:
+                    for at in range(np.uint64(columns)):
+                        y[at] = table[np.uint16(a[at * a_step] << 8 | b[at * b_step])]
+        task = claim(worker)

@@ -1,0 +1,33 @@
+"""Seeded one-op models against LiteRT's reference kernels, with guard pages."""
+
+import os
+
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from opserve_kernels.formats.tflite.node import TRANSLATIONS
+from tests.tflite_cases import CASES, Maker
+from tests.tflite_graphs import assert_as_litert, model_of, random_inputs, serialized
+
+ROUNDS = int(os.environ.get("TFLITE_ROUNDS", "6"))
+KINDS = [
+    (name, dtype)
+    for name in CASES
+    for dtype in (["f4", "i1", "u1"] if TRANSLATIONS[name].takes_quantized else ["f4"])
+]
+
+
+def test_every_op_has_a_case():
+    assert TRANSLATIONS.keys() - CASES.keys() == {"LOG", "SQRT"}  # which need positive inputs
+
+
+@pytest.mark.parametrize(("name", "dtype"), KINDS)
+def test_an_op_gives_what_litert_gives(name, dtype, guard, request, tmp_path):
+    rng = np.random.default_rng(list(request.node.name.encode()))
+    for _ in range(ROUNDS):
+        operator = CASES[name](Maker(rng, dtype, name))
+        (path := tmp_path / "m.tflite").write_bytes(serialized(model_of(operator)))
+        model = kernels.load_model(path)
+        inputs = {name: guard(array) for name, array in random_inputs(rng, model).items()}
+        assert_as_litert(model, path, inputs)

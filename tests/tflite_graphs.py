@@ -1,0 +1,141 @@
+"""Writes small TFLite files, and runs files in LiteRT's reference kernels."""
+
+from dataclasses import dataclass, field
+
+import flatbuffers
+import numpy as np
+import pytest
+
+schema = pytest.importorskip("ai_edge_litert.schema_py_generated")
+litert = pytest.importorskip("ai_edge_litert.interpreter")
+
+
+@dataclass(eq=False)
+class Tensor:
+    dtype: object
+    shape: tuple = ()
+    scale: object = None
+    zero: object = 0
+    data: object = None
+    axis: int = 0
+    name: str | None = None
+
+
+def constant(values, dtype="int32", **quantization):
+    data = np.array(values, dtype)
+    return Tensor(data.dtype, data.shape, data=data, **quantization)
+
+
+@dataclass
+class Operator:
+    name: str
+    inputs: list
+    outputs: list
+    options: str = ""
+    values: dict = field(default_factory=dict)
+
+
+def _filled(kind, **values):
+    table = getattr(schema, f"{kind}T")()
+    for name, value in values.items():
+        assert hasattr(table, name), name
+        setattr(table, name, value)
+    return table
+
+
+def model_of(*operators):
+    """The inputs are the tensors that nothing gives, and the outputs the last operator's."""
+    tensors = list(dict.fromkeys(t for op in operators for t in op.inputs + op.outputs if t))
+    index = {tensor: at for at, tensor in enumerate(tensors)} | {None: -1}
+    made = {tensor for op in operators for tensor in op.outputs}
+    graph = _filled(
+        "SubGraph",
+        tensors=[_tensor(tensor, at) for at, tensor in enumerate(tensors)],
+        inputs=[index[t] for t in tensors if t.data is None and t not in made],
+        outputs=[index[t] for t in operators[-1].outputs],
+        operators=[_operator(op, at, index) for at, op in enumerate(operators)],
+    )
+    data = [
+        None,
+        *(t.data if t.data is None else np.frombuffer(t.data.tobytes(), "u1") for t in tensors),
+    ]
+    return _filled(
+        "Model",
+        version=3,
+        subgraphs=[graph],
+        operatorCodes=[_code(op.name) for op in operators],
+        buffers=[_filled("Buffer", data=each) for each in data],
+    )
+
+
+def _code(name):
+    code = getattr(schema.BuiltinOperator, name, custom := schema.BuiltinOperator.CUSTOM)
+    named = {"customCode": name} if code == custom else {}
+    return _filled("OperatorCode", builtinCode=code, deprecatedBuiltinCode=min(code, 127), **named)
+
+
+def _tensor(tensor, at):
+    kind = getattr(schema.TensorType, np.dtype(tensor.dtype).name.upper())
+    name = f"t{at}" if tensor.name is None else tensor.name
+    shape = [1 if size is None else size for size in tensor.shape]
+    table = _filled("Tensor", shape=shape, type=kind, buffer=at + 1, name=name)
+    if None in tensor.shape:
+        table.shapeSignature = [-1 if size is None else size for size in tensor.shape]
+    if tensor.scale is not None:
+        scales = np.ravel(tensor.scale).astype("f4")
+        zeros = np.resize(tensor.zero, scales.size).astype("i8")
+        table.quantization = _filled(
+            "QuantizationParameters", scale=scales, zeroPoint=zeros, quantizedDimension=tensor.axis
+        )
+    return table
+
+
+def _operator(op, at, index):
+    inputs, outputs = ([index[t] for t in side] for side in (op.inputs, op.outputs))
+    table = _filled("Operator", opcodeIndex=at, inputs=inputs, outputs=outputs)
+    if op.options:
+        table.builtinOptionsType = getattr(schema.BuiltinOptions, f"{op.options}Options")
+        table.builtinOptions = _filled(f"{op.options}Options", **op.values)
+    return table
+
+
+def serialized(model):
+    builder = flatbuffers.Builder()
+    builder.Finish(model.Pack(builder), b"TFL3")
+    return bytes(builder.Output())
+
+
+def random_inputs(rng, model):
+    inputs = {}
+    for name, kind in model.inputs.items():
+        shape = [size or 2 for size in kind.shape]
+        is_float = kind.dtype.kind == "f"
+        values = rng.normal(0, 2, shape) if is_float else rng.integers(0, 256, shape)
+        inputs[name] = values.astype(kind.dtype)
+    return inputs
+
+
+def reference_tensors(path, inputs, names):
+    interpreter = litert.Interpreter(
+        str(path),
+        experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF,
+        experimental_preserve_all_tensors=True,
+    )
+    places = {each["name"]: each["index"] for each in interpreter.get_tensor_details()}
+    for name, array in inputs.items():
+        interpreter.resize_tensor_input(places[name], array.shape)
+    interpreter.allocate_tensors()
+    for name, array in inputs.items():
+        interpreter.set_tensor(places[name], array)
+    interpreter.invoke()
+    return {name: interpreter.get_tensor(places[name]) for name in names}
+
+
+def assert_as_litert(model, path, inputs):
+    """Every tensor: integers to the bit, and floats within 1e-3 of the largest."""
+    expected = reference_tensors(path, inputs, model.tensors)
+    for found in (model.run(inputs, model.tensors), model.run(inputs)):
+        for name, array in found.items():
+            wanted = expected[name]
+            slack = 1e-3 * np.abs(wanted).max(initial=0) if wanted.dtype.kind == "f" else 0
+            np.testing.assert_allclose(array, wanted, rtol=0, atol=slack, err_msg=name, strict=True)
