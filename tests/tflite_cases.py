@@ -23,9 +23,11 @@ class Maker:
         return options[self.rng.integers(len(options))]
 
     def scale(self, around):
-        """Powers of two make ties common."""
+        """Powers of two make ties common, and round decimals near misses of them."""
         scale = around * 2 ** self.rng.uniform(-2, 2)
-        return self.pick(scale, scale, 2 ** np.round(np.log2(scale)))
+        return self.pick(
+            scale, float(f"{scale:.0e}"), float(f"{scale:.0e}"), 2 ** np.round(np.log2(scale))
+        )
 
     def tensor(self, *shape, around=0.04):
         if self.is_float:
@@ -143,7 +145,7 @@ case("ABS", "NEG", "EXP")(lambda m: m.op([m.image()], m.tensor()))
 case("LOGISTIC")(lambda m: m.op([m.tensor(2000)], m.fixed(1 / 256, 0)))
 case("TANH")(lambda m: m.op([m.tensor(2000)], m.fixed(1 / 128, 128)))
 case("LEAKY_RELU")(
-    lambda m: m.op([m.tensor(2000)], m.tensor(), "LeakyRelu", alpha=m.pick(0.1, 0.3, -2))
+    lambda m: m.op([m.tensor(2000)], m.tensor(), "LeakyRelu", alpha=m.pick(0.1, 0.25, 2))
 )
 case("DEQUANTIZE")(lambda m: m.op([Tensor("f2", (9,)) if m.is_float else m.image()], Tensor("f4")))
 case("CAST")(lambda m: m.op([m.image()], Tensor("i4")))

@@ -105,6 +105,44 @@ def serialized(model):
     return bytes(builder.Output())
 
 
+def classifier():
+    """In int8, with free sizes, and names as the converter writes them."""
+    rng, window = np.random.default_rng(0), {"strideH": 1, "strideW": 1}
+
+    def weights(x, *shape, axis=0):
+        scales = rng.uniform(0.001, 0.003, shape[axis])
+        w = constant(rng.integers(-127, 128, shape), "i1", scale=scales, axis=axis)
+        return [x, w, constant(rng.integers(-99, 99, shape[axis]), scale=x.scale * scales)]
+
+    image = Tensor("i1", (None, None, None, 3), 0.5, -7, name="image")
+    names = ["stem/Relu;stem/BiasAdd", "depthwise", "sum", "mean */ int x; /*", "logits"]
+    a, b, c, d, e = (
+        Tensor("i1", (), 1 - at / 6, 9 * at - 20, name=n) for at, n in enumerate(names)
+    )
+    return model_of(
+        Operator(
+            "CONV_2D",
+            weights(image, 8, 3, 3, 3),
+            [a],
+            "Conv2D",
+            window | {"fusedActivationFunction": 1},
+        ),
+        Operator(
+            "DEPTHWISE_CONV_2D", weights(a, 1, 3, 3, 8, axis=3), [b], "DepthwiseConv2D", window
+        ),
+        Operator("ADD", [a, b], [c], "Add"),
+        Operator("MEAN", [c, constant([1, 2])], [d], "Reducer"),
+        Operator("FULLY_CONNECTED", weights(d, 5, 8), [e], "FullyConnected"),
+        Operator(
+            "SOFTMAX",
+            [e],
+            [Tensor("i1", (None, 5), 1 / 256, -128, name="scores")],
+            "Softmax",
+            {"beta": 1},
+        ),
+    )
+
+
 def random_inputs(rng, model):
     inputs = {}
     for name, kind in model.inputs.items():

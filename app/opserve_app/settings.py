@@ -46,7 +46,8 @@ class Settings(BaseSettings, Limits):
         None, description="Threads for kernels. By default, the CPUs that the container may use."
     )
     models: DirectoryPath | None = Field(
-        None, description="A folder of models to serve: NAME.onnx, NAME.json, NAME/1/model.onnx."
+        None,
+        description="A folder of models to serve: NAME.onnx, .tflite or .json, NAME/1/model.onnx.",
     )
     api_key: SecretStr | None = Field(None, description="Requires `Authorization: Bearer KEY`.")
     tls_cert: FilePath | None = Field(None, description="A PEM certificate chain; turns TLS on.")

@@ -188,4 +188,4 @@ def test_weights_of_the_wrong_size(tmp_path, first_size):
 
 
 def test_damaged_models_never_touch_a_guard_page():
-    assert int(python({}, "-m", "tests.fuzz_onnx", "250").split()[0]) > 50
+    assert int(python({}, "-m", "tests.fuzz_models", "onnx", "250").split()[0]) > 50

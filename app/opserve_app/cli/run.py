@@ -17,7 +17,7 @@ def _for_images(flag: str, help: str, metavar: str | None = None) -> Any:
 
 
 def run(
-    model: Annotated[Path, typer.Argument(help="An .onnx file, or a saved pipeline.")],
+    model: Annotated[Path, typer.Argument(help="An .onnx or .tflite file, or a saved pipeline.")],
     inputs: Annotated[
         list[str],
         typer.Argument(help=".npy, .npz, images or TFRecord files: paths, globs or INPUT=FILE."),
@@ -49,6 +49,10 @@ def run(
     algorithm: Annotated[
         Literal["fast", "direct"], typer.Option(help="fast may change the last digits.")
     ] = "fast",
+    rounding: Annotated[
+        Literal["double", "single", "float"] | None,
+        typer.Option(help="A quantized model's, for a target unlike the reference kernels."),
+    ] = None,
     salvage: Annotated[
         bool, typer.Option("--salvage", help="Score the records before any damage.")
     ] = False,
@@ -98,7 +102,7 @@ def run(
         upright=upright or None,
     )
     set_size(at_most(threads))
-    loaded = load_model(model, algorithm)
+    loaded = load_model(model, algorithm, rounding)
     files = sources.find_inputs(inputs, loaded.inputs)
     names = outline.every_tensor(loaded) if all_tensors else tensor or list(loaded.outputs)
     scorer = Scorer(loaded, names, with_inputs=all_tensors)

@@ -83,12 +83,16 @@ class Integers(Emitter):
             self._value(self._as(_I32, even)), self._value(self._as(_I32, odd)), order
         )
 
-    def to_floats(self, vector: Value) -> Value:
-        kind = ir.VectorType(ir.FloatType(), self.lanes)
+    def load_doubles(self, pointer: Value) -> Value:
+        kind = ir.VectorType(ir.DoubleType(), self.lanes).as_pointer()
+        return self._value(self.builder.load(self.builder.bitcast(pointer.raw, kind), align=1))
+
+    def to_floats(self, vector: Value, itemsize: int) -> Value:
+        kind = ir.VectorType(ir.FloatType() if itemsize == 4 else ir.DoubleType(), self.lanes)
         return self._value(self.builder.sitofp(vector.raw, kind))
 
-    def from_floats(self, whole: Value) -> Value:
-        return self._value(self.builder.fptosi(whole.raw, self._type))
+    def truncated(self, floats: Value) -> Value:
+        return self._value(self.builder.fptosi(floats.raw, self._type))
 
     def _as(self, element: Any, vector: Value) -> Any:
         kind = ir.VectorType(element, 8 * VECTORS.bytes // element.width)

@@ -149,6 +149,9 @@ class Emitter:
         self.lanes = VECTORS.bytes // self.itemsize
         self._type = ir.VectorType(element, self.lanes)
 
+    def of_float32(self) -> "Emitter":
+        return Emitter(self.builder, ir.FloatType())
+
     def integer(self, number: int) -> Value:
         return self._value(ir.Constant(_I64, number))
 

@@ -49,10 +49,11 @@ class BaseScope:
 
     def __init__(self, draft: Draft, node: ImportedNode) -> None:
         self.draft, self.node = draft, node
+        self.inputs: list[Operand] = node.inputs
         self.outputs, self.algorithm = node.outputs, node.algorithm
 
-    def translate(self, function: Callable[..., Any], inputs: list[Operand]) -> list[Operand]:
-        node, left = self.node, inputs[::-1]
+    def translate(self, function: Callable[..., Any]) -> list[Operand]:
+        node, left = self.node, self.inputs[::-1]
         arguments = [left.pop() if is_given else None for is_given in node.given]
         try:
             made = function(self, *arguments, **node.attributes)

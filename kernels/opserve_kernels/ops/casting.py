@@ -1,7 +1,8 @@
 """Cast. A kernel has the pairs of dtypes that models use, and NumPy the rest of the 144."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 import numpy as np
@@ -90,10 +91,11 @@ class Conversion(Action):
     name = "cast"
     source: DType
     target: DType
+    axes: Shape = ()
+    """The caller's axis for each of ours, if they were moved. An error gives a NaN's index."""
 
-    def permuted(self, order: Shape) -> Action | None:
-        """Not where it may refuse a NaN, whose index the caller must be able to find."""
-        return None if self.source.kind == "f" and self.target.kind in "iu" else self
+    def permuted(self, order: Shape) -> "Conversion":
+        return replace(self, axes=tuple(self.axes[at] for at in order) if self.axes else order)
 
     def prepare(self, program: Program, step: Step) -> None:
         (x,), (y,) = step.inputs, step.outputs
@@ -101,13 +103,17 @@ class Conversion(Action):
             job = _Job(_NATIVE_PAIRS[pair], y.size, x, x, x, x, x, y, y, y)
             program.call(_convert, None, job, ceil_div(y.size, _TASK), BYTE_WORK * y.nbytes)
             return
-        convert: Callable[[Array, Array], None] = _saturate if y.dtype.kind in "iu" else _round
+        convert: Callable[[Array, Array], None] = _round
+        if y.dtype.kind in "iu":
+            convert = partial(_saturate, axes=self.axes)
         if x.dtype.kind != "f" and np.can_cast(x.dtype, y.dtype):
             convert = np.copyto
         program.host(lambda run: convert(run.array(y), run.array(x)))
 
     def mend(self, run: Run, step: Step) -> None:
-        _saturate(run.array(step.outputs[0]), run.array(step.inputs[0]))  # which finds the NaN
+        _saturate(
+            run.array(step.outputs[0]), run.array(step.inputs[0]), self.axes
+        )  # which finds the NaN
 
 
 @np.errstate(over="ignore", invalid="ignore")
@@ -115,7 +121,7 @@ def _round(y: Array, x: Array) -> None:
     y[...] = x
 
 
-def _saturate(y: Array, x: Array) -> None:
+def _saturate(y: Array, x: Array, axes: Shape) -> None:
     """Casts first: a float may round the largest integer up, so clipping first would wrap."""
     _round(y, x)
     bounds = np.iinfo(y.dtype)
@@ -125,6 +131,7 @@ def _saturate(y: Array, x: Array) -> None:
         given, made = (array.reshape(-1)[start : start + SLICE] for array in (x, y))
         if (nans := given != given).any():
             index = [int(at) for at in np.unravel_index(start + nans.argmax(), x.shape)]
+            index = [index[at] for at in np.argsort(axes)] or index
             raise InvalidArgument(
                 f"holds NaN at {index}, which has no {NAMES[y.dtype]} value", "input"
             )

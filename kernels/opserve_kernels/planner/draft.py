@@ -96,6 +96,8 @@ class Draft:
         """The constants that are at hand."""
         self.producers: dict[Operand, Step] = {}
         """A step stays here after it is folded, fused or dropped."""
+        self.ops: dict[Operand, Op[Any]] = {}
+        """The op that first gave a tensor as its only result."""
 
     def input(self, tensor: Array | Cached | Operand) -> Operand:
         """A tensor that each run is given. A `Cached` one is the same in each, so it can fold."""
@@ -131,7 +133,9 @@ class Draft:
         for operand, _, _ in list_tensors(roles_of(type(op)), vars(op)):
             if operand.data is not None and operand not in self.keys:
                 self._know(operand, Cached(np.asarray(operand)))
-        return _LOWERINGS[type(op)](self, op)
+        if isinstance(made := _LOWERINGS[type(op)](self, op), Operand):
+            self.ops.setdefault(made, op)
+        return made
 
     def add(self, action: Action, inputs: Operands, outputs: Operands) -> None:
         """Leaves out a step that has nothing to write, so no kernel meets an empty output."""

@@ -12,6 +12,7 @@ from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Operand
 
 _SMALL_BYTES = 1 << 16  # a larger result is kept only if its inputs are about as large
+_MOST_GROWTH = 4  # as when int8 weights become float32
 
 
 def fold(draft: Draft) -> None:
@@ -19,7 +20,9 @@ def fold(draft: Draft) -> None:
     results = set(draft.results)
     for step in draft.rewrite():
         inputs, outputs = list(filter(None, step.inputs)), list(filter(None, step.outputs))
-        worth = step.action.packs or _bytes(outputs) <= max(_SMALL_BYTES, 2 * _bytes(inputs))
+        worth = step.action.packs or _bytes(outputs) <= max(
+            _SMALL_BYTES, _MOST_GROWTH * _bytes(inputs)
+        )
         if not (worth and all(o in draft.keys for o in inputs) and results.isdisjoint(outputs)):
             draft.steps.append(step)
             continue

@@ -1,15 +1,16 @@
 """Image files as the numbers that a model's input takes."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from opserve_kernels.ops.images import decode_image
+from opserve_kernels.ops.integer.packing import flip
 from opserve_schema.errors import InvalidArgument, OpserveError, brief
 from opserve_schema.ops.images import CHANNELS, DecodeImage
-from opserve_schema.saved import TensorType
+from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.tensors.dtypes import Array
 
 Layout = Literal["NCHW", "NHWC"]
@@ -41,7 +42,8 @@ class ImageOptions:
 
 
 def takes_pixels(kind: TensorType) -> bool:
-    return len(kind.shape) == 4 and (kind.dtype.kind == "f" or kind.dtype == np.uint8)
+    is_real = kind.dtype.kind == "f" or isinstance(kind, QuantizedType)
+    return len(kind.shape) == 4 and (is_real or kind.dtype == np.uint8)
 
 
 class Pixels:
@@ -51,7 +53,7 @@ class Pixels:
         self._options, self._input = options, f"the input {brief(name)} is {kind}"
         if not takes_pixels(kind):
             raise InvalidArgument(
-                f"{self._input}, but images need bytes, or four axes of floats or uint8"
+                f"{self._input}, but images need bytes, or 4 axes of floats, uint8 or scaled int8"
             )
         self._layout = options.layout or self._only_layout(kind)
         sizes = dict(zip(self._layout, kind.shape, strict=True))
@@ -60,13 +62,15 @@ class Pixels:
             raise InvalidArgument(f"{self._input}: no image has {sizes['C']} channels", "--layout")
         self._size = self._settled_size(sizes["H"], sizes["W"])
         sizes |= dict(zip("HW", self._size or (), strict=False), C=self._channels)
-        self.kind = TensorType(kind.dtype, tuple(sizes.values()))
+        self.kind = replace(kind, shape=tuple(sizes.values()))
         if not self._size:
             options.refuse("images keep their size without --size", ["fit"])
         if self._channels != 3:
             options.refuse(self._input, ["bgr"])
-        if kind.dtype == np.uint8:
+        if kind.dtype.kind != "f" and not isinstance(kind, QuantizedType):
             options.refuse(self._input, _SCALING)
+        # A quantized input's range was fitted to the images, so it usually spans their 256 levels.
+        self._is_raw = kind.dtype.kind != "f" and all(vars(options)[n] is None for n in _SCALING)
         self._scale = 1 / 255 if options.scale is None else options.scale
         self._mean = self._per_channel("--mean", options.mean or (0,))
         self._std = self._per_channel("--std", options.std or (1,))
@@ -106,8 +110,10 @@ class Pixels:
         scale = "/ 255" if self._options.scale is None else f"× {self._scale:g}"
         mean, std = (",".join(map("{:g}".format, each.flat)) for each in (self._mean, self._std))
         values = f"(pixel {scale} - mean) / std, with --mean {mean} --std {std}"
-        if self.kind.dtype == np.uint8:
-            values = "0 to 255"
+        if self._is_raw:
+            values = "{0.min} to {0.max}".format(np.iinfo(self.kind.dtype))
+        elif isinstance(self.kind, QuantizedType):
+            values += ", quantized"
         return f"each image in {colours}, {size}, {self._layout}, as {values}"
 
     def __call__(self, files: Array, name: Callable[[int], str]) -> Array:
@@ -121,10 +127,13 @@ class Pixels:
                 )
         pixels = np.concatenate(images)[..., :: -1 if self._options.bgr else 1]
         pixels = np.ascontiguousarray(pixels.transpose(list(map("NHWC".index, self._layout))))
-        if self.kind.dtype == np.uint8:
-            return pixels
+        if self._is_raw:
+            return np.asarray(pixels ^ flip(self.kind.dtype)).view(self.kind.dtype)
         scaled: Array = (pixels.astype(self._mean.dtype) * self._scale - self._mean) / self._std
-        return scaled.astype(self.kind.dtype, copy=False)
+        if isinstance(kind := self.kind, QuantizedType):
+            bounds = np.iinfo(kind.dtype)
+            scaled = (np.rint(scaled / kind.scale) + kind.zero_point).clip(bounds.min, bounds.max)
+        return scaled.astype(kind.dtype, copy=False)
 
     def _decoded(self, file: bytes, name: Callable[[int], str], row: int) -> Array:
         fit, upright = self._options.fit or "stretch", bool(self._options.upright)

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import BeforeValidator
 
 from opserve_schema.errors import InvalidArgument, brief, within
-from opserve_schema.model import Converted, Ints, field, frozen_model, read, reader
+from opserve_schema.model import Converted, field, frozen_model, read, reader
 from opserve_schema.tensors.dtypes import BY_NAME, NAMES, DType
 from opserve_schema.tensors.tensor import as_plain, as_whole
 
@@ -60,7 +60,7 @@ class Scaling:
         Converted[Any, tuple[float, ...] | None], reader(_read_scales, float | list[float], True)
     ] = field("One, or for a filter one per output channel. Needed with `output`.", default=None)
     zero_point: Annotated[
-        Converted[int | Ints, tuple[int, ...]], reader(_read_zero_points, int | list[int])
+        Converted[Any, tuple[int, ...]], reader(_read_zero_points, int | list[int])
     ] = field("Likewise.", default=0)
 
     @property

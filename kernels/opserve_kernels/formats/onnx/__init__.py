@@ -7,6 +7,7 @@ from opserve_kernels.formats.onnx import (  # noqa: F401
     indexing,
     layers,
     products,
+    quantized,
     recurrent,
     resize,
 )

@@ -52,7 +52,8 @@ def _if(
     for origin, op, fields in branch.definition.nodes:
         if op is OnnxNode:
             inputs = [known[reference] for reference in fields["inputs"]]
-            made = dict(enumerate(g(op, **fields | {"inputs": inputs, "algorithm": g.algorithm})))
+            choices = {"algorithm": g.algorithm, "rounding": g.node.rounding}
+            made = dict(enumerate(g(op, **fields | choices | {"inputs": inputs})))
         else:
             weights = (g.draft.constant(tensor.array) for tensor in fields["inputs"])
             made = dict(zip(fields["types"], weights, strict=True))

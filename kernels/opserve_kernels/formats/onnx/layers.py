@@ -63,15 +63,23 @@ def _check_kernel_shape(kernel_shape: Ints, w: Operand) -> None:
         raise InvalidArgument(f"is {kernel_shape}, unlike the weights", "kernel_shape")
 
 
+def conv_fields(
+    x: Operand, w: Operand, auto_pad: str, dilations: Ints, group: int, kernel_shape: Ints,
+    pads: Ints, strides: Ints,
+) -> dict[str, Any]:  # fmt: skip
+    _check_kernel_shape(kernel_shape, w)
+    window = _window(x, w.shape[2:], auto_pad, pads, strides, dilations)
+    return {"input": x, "filter": w, "groups": group} | window | formats(x)
+
+
 @translates("Conv")
 def _conv(
     g: Scope, x: Operand, w: Operand, bias: Operand | None = None, /, *,
     auto_pad: AutoPad = "NOTSET", dilations: Ints = None, group: int = 1,
     kernel_shape: Ints = None, pads: Ints = None, strides: Ints = None,
 ) -> Any:  # fmt: skip
-    _check_kernel_shape(kernel_shape, w)
-    window = _window(x, w.shape[2:], auto_pad, pads, strides, dilations)
-    return g(Conv, x, w, bias=bias, groups=group, algorithm=g.algorithm, **window, **formats(x))
+    fields = conv_fields(x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    return g(Conv, **fields, bias=bias, algorithm=g.algorithm)
 
 
 @translates("ConvTranspose")

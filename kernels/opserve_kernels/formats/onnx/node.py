@@ -41,10 +41,11 @@ def _unrounded(draft: Draft, x: Operand) -> Operand:
 
 @lowers(OnnxNode)
 def _translate(draft: Draft, node: OnnxNode) -> list[Operand]:
-    inputs = list(node.inputs)
-    is_half = any(x.dtype == _HALF for x in inputs) and not node.op_type.startswith(("Cast", "If"))
-    inputs = [_unrounded(draft, x) if is_half else x for x in inputs]
-    made = Scope(draft, node).translate(TRANSLATIONS[node.op_type].function, inputs)
+    g = Scope(draft, node)
+    is_half = any(x.dtype == _HALF for x in g.inputs)
+    if is_half := is_half and not node.op_type.startswith(("Cast", "If")):
+        g.inputs = [_unrounded(draft, x) for x in g.inputs]
+    made = g.translate(TRANSLATIONS[node.op_type].function)
     narrowing = _Narrowing(_SINGLE, _HALF)
     return [
         draft.apply(narrowing, [y], y.shape, _HALF) if is_half and y.dtype == _SINGLE else y

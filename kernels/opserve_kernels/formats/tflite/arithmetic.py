@@ -1,18 +1,19 @@
 """Functions of each element. Quantized ones become tables, by the steps of LiteRT's kernels.
 
-Those steps include whether a multiplier is found in float32, as NumPy does with two scales, or in
-float64.
+Those steps include where it computes in float32, as NumPy does with a scale, and where in float64.
 """
 
-from collections.abc import Callable
+import math
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from opserve_kernels.codegen.jit import Float32sOut, kernel
 from opserve_kernels.formats.tflite.node import Activation, Scope, is_quantized, translates
 from opserve_kernels.ops.elementwise import mapped
 from opserve_kernels.ops.integer.fixed_point import high_product, rounded_shift
+from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.elementwise import Dequantize
 from opserve_schema.ops.quantization import FixedPoint
 from opserve_schema.tensors.dtypes import BY_NAME, Array
@@ -40,11 +41,11 @@ def _sum(sign: int, g: Scope, a: Array, b: Array) -> Array:
 
 
 def _product(g: Scope, a: Array, b: Array) -> Array:
-    return g.times(a * b, g.takes[0].scale * g.takes[1].scale / g.gives.scale)
+    return g.times(a * b, g.multiplier(g.takes[1].scale))
 
 
 def _same(g: Scope, a: Array) -> Array:
-    return g.times(a, g.takes[0].scale / g.gives.scale)
+    return g.times(a, g.multiplier())
 
 
 def _prelu(g: Scope, a: Array, slope: Array) -> Array:
@@ -83,17 +84,23 @@ for _name in ("RELU", "RELU6", "RELU_N1_TO_1", "RELU_0_TO_1"):
 def _leaky_relu(g: Scope, x: Operand, /, *, alpha: float = 0) -> Operand:
     if not is_quantized(x):
         return g.map("prelu", x, alpha)
-    slope = g.takes[0].scale * np.float32(alpha) / g.gives.scale
+    if not alpha >= 0:
+        raise InvalidArgument(f"is {alpha}, but a quantized slope cannot be negative", "alpha")
+    slope = g.multiplier(alpha)
     return g.tabulate(lambda a: np.where(a >= 0, _same(g, a), g.times(a, slope)), x)
 
 
-def _in_float32(function: Callable[[Array], Array], g: Scope, a: Array) -> Array:
-    return round_away(function(a.astype(np.float32) * g.takes[0].scale) * (1 / g.gives.scale))
+@kernel()
+def _squash(values: Float32sOut, is_tanh: bool) -> None:
+    """By the C library, as in LiteRT. NumPy's functions may be an ulp from it, across a tie."""
+    one = np.float32(1)
+    for at in range(len(values)):
+        values[at] = math.tanh(values[at]) if is_tanh else one / (one + math.exp(-values[at]))
 
 
-def _rounded_once(function: Callable[[Array], Array], x: Array) -> Array:
-    """NumPy's own float32 functions may be an ulp from the C library's."""
-    return function(x.astype(np.float64)).astype(np.float32)
+def _squashed(is_tanh: bool, g: Scope, a: Array) -> Array:
+    _squash(values := a.astype(np.float32) * g.takes[0].scale, is_tanh)
+    return round_away(values * (1 / g.gives.scale))
 
 
 def _hard_swish(g: Scope, a: Array) -> Array:
@@ -116,9 +123,8 @@ def _unary(function: str, on_integers: Any, g: Scope, x: Operand, /) -> Operand:
     return g.tabulate(partial(on_integers, g), x) if is_quantized(x) else g.map(function, x)
 
 
-_logistic = partial(_in_float32, lambda x: 1 / (1 + _rounded_once(np.exp, -x)))
-translates("LOGISTIC")(partial(_unary, "sigmoid", _logistic))
-translates("TANH")(partial(_unary, "tanh", partial(_in_float32, partial(_rounded_once, np.tanh))))
+translates("LOGISTIC")(partial(_unary, "sigmoid", partial(_squashed, False)))
+translates("TANH")(partial(_unary, "tanh", partial(_squashed, True)))
 translates("HARD_SWISH")(partial(_unary, "hard_swish", _hard_swish))
 for _name, _function in _FLOAT_UNARY.items():
     translates(_name, quantized=False)(partial(_unary, _function, None))
@@ -127,8 +133,7 @@ for _name, _function in _FLOAT_UNARY.items():
 @translates("QUANTIZE")
 def _quantize(g: Scope, x: Operand, /) -> Operand:
     if is_quantized(x):
-        ratio = float(g.takes[0].scale) / float(g.gives.scale)
-        return g.tabulate(lambda a: g.times(a, ratio), x)
+        return g.tabulate(partial(_same, g), x)
     steps = mapped(g.draft, "round_away", g.map("div", x, float(g.gives.scale)))
     return g.cast(g.map("add", steps, g.gives.zero), g.gives.dtype)
 

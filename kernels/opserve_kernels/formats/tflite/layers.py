@@ -22,7 +22,7 @@ from opserve_schema.ops.arrays import resolve_axes
 from opserve_schema.ops.conv import Conv
 from opserve_schema.ops.linear import ConvTranspose, Matmul
 from opserve_schema.ops.pool import Pool
-from opserve_schema.ops.quantization import EIGHT_BITS, FixedPoint, Quantization, Rounding, Scaling
+from opserve_schema.ops.quantization import EIGHT_BITS, FixedPoint, Quantization, Scaling
 from opserve_schema.ops.reducing import Softmax
 from opserve_schema.tensors.dtypes import BY_NAME, DType
 from opserve_schema.tensors.tensor import Operand
@@ -35,15 +35,16 @@ _EXACT_IN_FLOAT32 = 1 << 14  # the mean of more bytes could come out as a tie, a
 class _Stated(Quantization):
     """For an op that finds its multipliers otherwise than a convolution does."""
 
+    rounding: Any = field("Also `float64`: such a product, with ties away from zero.", default=None)
     stated: Any = field("A `FixedPoint` for each channel, or one.", default=None)
 
     def fixed_points(self, dtype: DType) -> list[FixedPoint]:
         return list(self.stated)
 
 
-def _quantization(g: Scope, input: int, filter_axis: int, usual: Rounding) -> Quantization:
+def _quantization(g: Scope, input: int, filter_axis: int) -> Quantization:
     sides = g.takes[input].along(None), g.takes[1].along(filter_axis), g.gives.along(None)
-    return Quantization(*sides, g.node.rounding or usual)
+    return Quantization(*sides, g.node.rounding or "double")
 
 
 def _layer(g: Scope, op: Any, x: Operand, w: Operand, activation: str, **fields: Any) -> Operand:
@@ -63,7 +64,7 @@ def _conv(
         g, Conv, x, w, fused_activation_function, bias=bias, groups=x.shape[3] // w.shape[2],
         padding=padding, strides=(stride_h, stride_w),
         dilations=(dilation_h_factor, dilation_w_factor),
-        quantization=_quantization(g, 0, 3 * is_depthwise, "double") if is_quantized(x) else None,
+        quantization=_quantization(g, 0, 3 * is_depthwise) if is_quantized(x) else None,
     )  # fmt: skip
 
 
@@ -79,7 +80,7 @@ def _transpose_conv(
     return _layer(
         g, ConvTranspose, x, g.transpose(w, 1, 2, 0, 3), fused_activation_function, bias=bias,
         padding=padding, strides=(stride_h, stride_w), output_size=g.numbers(shape)[1:3],
-        quantization=_quantization(g, 2, 0, "double") if is_quantized(x) else None,
+        quantization=_quantization(g, 2, 0) if is_quantized(x) else None,
     )  # fmt: skip
 
 
@@ -93,9 +94,10 @@ def _fully_connected(
     rows, w = g.reshape(x, 1, -1, depth), g.transpose(w, 1, 0)
     bias = bias and g.reshape(bias, outputs)
     if is_quantized(x):
-        usual = _quantization(g, 0, 0, "single")
+        usual = _quantization(g, 0, 0)
         multipliers = usual.multipliers(in_float32=len(usual.filter.scales) == 1)
-        stated = _Stated(**vars(usual), stated=list(map(FixedPoint.of, multipliers)))
+        rounding, fixed_points = g.node.rounding or "float64", list(map(FixedPoint.of, multipliers))
+        stated = _Stated(usual.input, usual.filter, usual.output, rounding, fixed_points)
         w = g.reshape(w, 1, depth, outputs)
         y = _layer(g, Conv, rows, w, activation, bias=bias, quantization=stated)
     else:
@@ -145,7 +147,7 @@ def _integer_mean(g: Scope, x: Operand, axes: list[int]) -> Operand:
     others = [axis for axis in range(first, x.ndim) if axis not in axes]
     count, channels = (math.prod(x.shape[axis] for axis in each) for each in (axes, others))
     x = g.reshape(g.transpose(x, *range(first), *axes, *others), -1, count, channels)
-    mantissa, exponent = FixedPoint.of(min(float(g.takes[0].scale) / float(g.gives.scale), 2**16))
+    mantissa, exponent = FixedPoint.of(min(g.multiplier(), 2**16))
     shift = min(count.bit_length() - 1, 32, 31 + exponent)
     quantization = _Stated(
         g.takes[0].along(None), Scaling(1), g.gives.along(None),

@@ -100,6 +100,10 @@ class Scope(BaseScope):
         self.gives: Meaning = node.gives[0]
         self.rounds_once = node.rounding == "single"
 
+    def multiplier(self, factor: Any = 1) -> float:
+        """From the first input's scale to the output's, in float64."""
+        return float(self.takes[0].scale) * float(factor) / float(self.gives.scale)
+
     def times(self, x: Array, multiplier: Any) -> Array:
         product: Array = multiplied(x, multiplier, self.rounds_once)
         return product
@@ -132,7 +136,7 @@ class Scope(BaseScope):
 
 @lowers(TfliteNode)
 def _translate(draft: Draft, node: TfliteNode) -> list[Operand]:
-    made = Scope(draft, node).translate(TRANSLATIONS[node.op_type].function, node.inputs)
+    made = Scope(draft, node).translate(TRANSLATIONS[node.op_type].function)
     found, stated = ([NAMES[each.dtype] for each in side] for side in (made, node.gives))
     if found != stated:
         raise InvalidArgument(f"{node.op_type} gives {found}, but the file says {stated}")

@@ -28,7 +28,7 @@ class _Axis(NamedTuple):
         return self.old - aligns, self.new - aligns
 
     def centres(self) -> Array:
-        old, new = np.float32(self.ratio)
+        old, new = map(np.float32, self.ratio)
         return np.asarray(
             (np.arange(self.new, dtype=np.float32) + self.half_pixel / 2) * (old / new)
         )

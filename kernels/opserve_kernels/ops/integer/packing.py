@@ -12,7 +12,7 @@ import numpy as np
 
 from opserve_kernels.codegen.integers import HAS_VNNI
 from opserve_kernels.codegen.jit import FLOAT32, VECTORS, ArrayOf, helper
-from opserve_kernels.codegen.routine import Trouble, Worker, routine
+from opserve_kernels.codegen.routine import Int, Trouble, Worker, routine
 from opserve_kernels.ops.convolution.panels import plan_panels
 from opserve_kernels.ops.integer.rescale import Int32s, Octets
 from opserve_kernels.planner.draft import Action, Step
@@ -35,16 +35,16 @@ def flip(dtype: DType) -> int:
 
 
 class Arrangement(NamedTuple):
-    kind: int
+    kind: Int
     groups: int
     group_in: int
     group_out: int
     bundled: int  # groups
     panels: int
     width: int
-    runs: int
+    runs: Int
     taps_per_run: int
-    words: int  # of a run
+    words: Int  # of a run
 
     @property
     def bundles(self) -> int:

@@ -8,6 +8,7 @@ Double rounding first rounds the product at bit 31, ties upwards, which adds 2 *
 at bit `shift`, ties away from zero, which takes 2 ** 31 off a negative one. Its nudge is 2 ** 30.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple
@@ -27,7 +28,8 @@ from opserve_schema.tensors.tensor import Operand
 Int32s = Annotated[Any, ArrayOf(np.int32, writable=True)]
 Octets = Annotated[Any, ArrayOf(np.uint8, writable=True)]
 """Of either sign."""
-_SUMS, _FLOAT, _FIXED, _FIXED_AND_SIMPLE = _MODES = range(4)
+_SUMS, _FLOAT, _FLOAT64, _FIXED, _FIXED_AND_SIMPLE = _MODES = range(5)
+_ALMOST_HALF = math.nextafter(0.5, 0)  # adding a whole half would take this number itself to 1
 
 
 class Ending(NamedTuple):
@@ -37,7 +39,7 @@ class Ending(NamedTuple):
     y_sums: Int32s  # the same array
     channels: Int
     mode: Int
-    factors: Annotated[Any, ArrayOf(np.float32)]
+    factors: Annotated[Any, ArrayOf(np.float64)]
     mantissas: Int32s
     shifts: Int32s
     nudges: Int32s
@@ -49,7 +51,7 @@ class Ending(NamedTuple):
 def integer_bounds(low: float, high: float, scaling: Scaling, dtype: DType) -> tuple[int, int]:
     """The integers that stand for two bounds, found as TFLite finds them."""
     with np.errstate(over="ignore"):
-        steps = (np.float32([low, high]) / np.float32(scaling.scales[0])).astype(np.float64)
+        steps = (np.array([low, high], FLOAT32) / np.float32(scaling.scales[0])).astype(np.float64)
     whole = np.trunc(steps + np.copysign(0.5, steps)) + scaling.zero_point[0]
     first, last = np.clip(whole, np.iinfo(dtype).min, np.iinfo(dtype).max)
     return int(first), int(last)
@@ -73,9 +75,9 @@ class Rescale:
         (zero,) = quantization.output.zero_point
         bounds = integer_bounds(*CLAMPS[activation], quantization.output, dtype)
         low, high = (bound - zero for bound in bounds)
-        if quantization.rounding == "float":
-            factors = tuple(quantization.multipliers(in_float32=True))
-            return cls(_FLOAT, factors, low=low, high=high, zero=zero)
+        if mode := {"float": _FLOAT, "float64": _FLOAT64}.get(quantization.rounding):
+            factors = tuple(quantization.multipliers(in_float32=mode == _FLOAT))
+            return cls(mode, factors, low=low, high=high, zero=zero)
         mantissas, exponents = zip(*quantization.fixed_points(dtype), strict=True)
         is_double = quantization.rounding == "double"
         nudges = tuple(2**30 * (is_double and exponent < 0) for exponent in exponents)
@@ -87,7 +89,7 @@ class Rescale:
 
     def ending(self, y: Operand, channels: int) -> Ending:
         size = channels + VECTORS.lanes(FLOAT32)
-        factors = np.resize(np.array(self.factors, FLOAT32), size)
+        factors = np.resize(np.array(self.factors, np.float64), size)
         mantissas, shifts, nudges = (
             np.resize(np.array(each, np.int32), size)
             for each in (self.mantissas, self.shifts, self.nudges)
@@ -110,13 +112,25 @@ def _half_step(shift: Value) -> Value:
     return (shift * 0 + 1) << (shift - 1)
 
 
-def _rescaler(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable[[Value], Value]:
+def _by_floats(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable[[Value], Value]:
     """Loads the tables of a vector of channels, and gives the function of their sums."""
     n = Integers(v)
-    if mode == _FLOAT:
-        factor = v.load(ending.factors + channel)
-        low, high = v.splat(ending.low), v.splat(ending.high)
-        return lambda x: n.from_floats(v.exact("rint", clamp(n.to_floats(x) * factor, low, high)))
+    factor = n.load_doubles(ending.factors + channel)
+    low, high = v.splat(ending.low), v.splat(ending.high)
+
+    def to_even(x: Value) -> Value:
+        product = n.to_floats(x, 4) * v.narrow(factor)
+        return n.truncated(v.exact("rint", clamp(product, low, high)))
+
+    def away(x: Value) -> Value:
+        product = clamp(n.to_floats(x, 8) * factor, v.widen(low), v.widen(high))
+        return n.truncated((x < 0).choose(product - _ALMOST_HALF, product + _ALMOST_HALF))
+
+    return to_even if mode == _FLOAT else away
+
+
+def _by_integers(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable[[Value], Value]:
+    n = Integers(v)
     tables = [n.load(table + channel) for table in (ending.mantissas, ending.shifts, ending.nudges)]
     low, high = n.splat(ending.low), n.splat(ending.high)
 
@@ -136,12 +150,13 @@ def _rescaler(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable
 @emitted
 def write_patch(v: Emitter, ending: Ending, sums: Int32s, patch: Patch) -> None:
     """Reads whole vectors of sums and of the tables. Writes exactly the patch's outputs."""
-    n = Integers(v)
+    v, n = v.of_float32(), Integers(v)
     zero = n.splat(ending.zero)
     for mode in v.cases(ending.mode, _MODES):
         with v.loop(patch.channels, n.lanes) as lane:
             mask, channel = n.first(patch.channels - lane), patch.channel + lane
-            rescaled = None if mode == _SUMS else _rescaler(v, ending, mode, channel)
+            rescaler = _by_floats if mode in (_FLOAT, _FLOAT64) else _by_integers
+            rescaled = None if mode == _SUMS else rescaler(v, ending, mode, channel)
             with v.loop(patch.pixels) as row:
                 total = n.load(sums + (row * patch.width + lane))
                 at = (patch.pixel + row) * ending.channels + channel

@@ -26,7 +26,7 @@ _product, _shift = helper(high_product), helper(rounded_shift)
 
 
 def _fraction(number: float, bits: int = 31) -> int:
-    return round(number * 2**bits)
+    return round(math.ldexp(number, bits))
 
 
 _FIRST_GUESS = _fraction(48 / 17, 29), _fraction(-32 / 17, 29)

@@ -1,27 +1,15 @@
-"""Damages ONNX models, and loads and runs them with every tensor against a guard page.
-
-python -m tests.fuzz_onnx [ROUNDS [FIRST_SEED]]. Only opserve's own errors may come out.
-"""
+"""ONNX models with a thing or two wrong, for fuzz_models.py."""
 
 import copy
-import functools
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-import opserve_kernels as kernels
 from opserve_kernels.formats.onnx.table import TRANSLATIONS
-from opserve_kernels.planner import arena, plan
-from opserve_schema.budget import Budget, Limits
-from tests.guards import guarded, guarded_empty
 from tests.onnx_graphs import CLASSIFIER, SEGMENTER
 
 NUMBERS = [-(2**63), -(2**31), -3, -1, 0, 0, 1, 1, 2, 2, 3, 4, 7, 40, 2**31, 2**40, 2**63 - 1]
 ATTRIBUTES = ["axis", "axes", "group", "strides", "pads", "dilations", "kernel_shape", "perm"]
-LIMITS = Limits(max_request_bytes=50_000_000, max_work=10**9)
 
 
 def damaged(rng):
@@ -63,32 +51,3 @@ def damaged(rng):
     if rng.random() < 0.25:
         data[rng.integers(min(len(data), 1200)) * pick([1, 1, -1])] = rng.integers(256)
     return data
-
-
-def main(rounds=300, first_seed=0):
-    arena.fits, ran = lambda operand: False, 0
-    with tempfile.TemporaryDirectory() as folder:
-        for seed in range(first_seed, first_seed + rounds):
-            rng, side = np.random.default_rng(seed), ["start", "end"][seed % 2]
-            plan.aligned_empty = functools.partial(guarded_empty, side=side)
-            (path := Path(folder, "m.onnx")).write_bytes(damaged(rng))
-            try:
-                model, inputs = kernels.load_model(path), {}
-                for name, kind in model.inputs.items():
-                    shape = [size or rng.integers(1, 12) for size in kind.shape]
-                    inputs[name] = guarded(
-                        rng.normal(size=np.minimum(shape, 99)).astype(kind.dtype), side
-                    )
-                with Budget(LIMITS).active():
-                    model.run(inputs)
-                ran += 1
-            except kernels.OpserveError:
-                pass
-            except BaseException as error:
-                error.add_note(f"with seed {seed}")
-                raise
-    print(f"{ran} of {rounds} ran, and the rest were refused")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
