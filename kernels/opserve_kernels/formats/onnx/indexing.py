@@ -123,6 +123,5 @@ def where_largest(g: Scope, x: Operand, axes: tuple[Axis, ...], is_transposed: b
     windows = g(Gather, g.reshape(x, planes, area), g.reshape(read, -1, taps), 1)
     best = g.map("add", g.reduce("argmax", windows, [2], False), _counted(g, math.prod(outs), taps))
     starts = g.reshape(_counted(g, planes, area), planes, 1)
-    return g.reshape(
-        g.map("add", g(Gather, g.reshape(told, -1), best), starts), *x.shape[:2], *outs
-    )
+    places = g.map("add", g(Gather, g.reshape(told, -1), best), starts)
+    return g.reshape(places, *x.shape[:2], *outs)

@@ -21,7 +21,7 @@ AutoPad = Literal["NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Ints = list[int] | None
 
 
-def formats(x: Operand) -> dict[str, str]:
+def formats(x: Operand) -> dict[str, Any]:
     layout = Layout(x.ndim - 2, channels_first=True)
     return {"data_format": layout.name, "filter_format": f"OI{layout.letters}"}
 
@@ -126,7 +126,7 @@ def _gemm(
 
 
 def _pool(
-    mode: str, g: Scope, x: Operand, /, *,
+    mode: Literal["max", "avg"], g: Scope, x: Operand, /, *,
     kernel_shape: list[int], auto_pad: AutoPad = "NOTSET", ceil_mode: int = 0,
     count_include_pad: int = 0, dilations: Ints = None, pads: Ints = None, storage_order: int = 0,
     strides: Ints = None,
