@@ -116,7 +116,7 @@ def test_intermediates_are_freed_but_outputs_are_not(tight):
     with opserve.Client(tight.url) as client:
         assert client.pipeline(steps, ["9"])["9"].sum() == 1
         with pytest.raises(opserve.TooLarge, match=r"in step '4'.*MAX_REQUEST_BYTES"):
-            client.pipeline(steps, ["1", "2", "9"])
+            client.pipeline(steps, ["1", "2", "3", "9"])  # of 6 MB each
 
 
 def test_an_early_refusal_reaches_the_caller(tight):
