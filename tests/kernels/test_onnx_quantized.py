@@ -30,7 +30,7 @@ def weights(rng, input, filter, output):
         "b": rng.integers(-999, 999, 6, "i4"),
         "sb": sw * np.float32(2**-5),
         "sy": np.float32(2**-5),
-        "zy": np.array(9, output),
+        "zy": np.array(10, output),  # even, since the evaluator adds it before it rounds
     }
 
 

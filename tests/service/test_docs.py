@@ -11,6 +11,7 @@ import pytest
 
 from opserve_app.settings import Settings
 from opserve_kernels.formats.onnx.table import TRANSLATIONS
+from opserve_kernels.formats.tflite.node import TRANSLATIONS as TFLITE_OPS
 from opserve_schema.ops.functions import FUNCTIONS
 from opserve_schema.ops.table import OPS
 from tests.servers import ROOT
@@ -47,9 +48,12 @@ def test_links_lead_somewhere_and_every_setting_is_listed():
     assert listed == {name.upper() for name in Settings.model_fields}
 
 
-def test_the_listed_onnx_ops_are_those_of_the_table():
-    table = (ROOT / "docs/models.md").read_text().split("| kind | ops |")[1].split("\n\n")[0]
-    assert sorted(re.findall(r"\b[A-Z]\w+", table)) == sorted([*TRANSLATIONS, "Constant"])
+@pytest.mark.parametrize(
+    ("header", "ops"), [("| ops |", [*TRANSLATIONS, "Constant"]), ("| operators |", TFLITE_OPS)]
+)
+def test_the_listed_ops_are_those_of_the_importer(header, ops):
+    table = (ROOT / "docs/models.md").read_text().split(header)[1].split("\n\n")[0]
+    assert sorted(re.findall(r"\b[A-Z]\w+", table)) == sorted(ops)
 
 
 def test_every_op_and_function_is_named():
