@@ -9,9 +9,6 @@ import numpy as np
 
 from benchmarks import zoo
 
-FORMS = ("float32", "float16", "int8", "uint8")
-"""Of the weights. `uint8` is int8 inside, with a uint8 input and output."""
-
 
 def _application(name: str, size: int, **options):
     def build(keras):
@@ -82,6 +79,7 @@ def _converted(network, form: str) -> bytes:
 
 
 def model_path(name: str, form: str) -> Path:
+    """`form` is `float32`, `float16`, `int8`, or `uint8`, which has int8 inside."""
     if not (path := zoo.CACHE / f"{name}_{form}.tflite").exists():
         quiet = contextlib.redirect_stdout(io.StringIO())
         with zoo.staged(path) as draft, warnings.catch_warnings(action="ignore"), quiet:

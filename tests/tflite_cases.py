@@ -113,7 +113,7 @@ def _(m):
     return m.op([x := m.image()], m.like(x), "Pool2D", **window, **m.window())
 
 
-@case("MEAN", "SUM", "REDUCE_MAX")
+@case("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX")
 def _(m):
     x, axes = m.image(), m.pick([1, 2], [1, 2], [2, 1, -2], [3], [0, 2], [0, 1, 2, 3], [1])
     y = m.pick(m.like(x), m.tensor(around=0.02)) if m.name == "MEAN" else m.like(x)
@@ -196,6 +196,22 @@ def _(m):
     x = m.image()
     other, y = (m.tensor(*x.shape) if m.dtype == "u1" else m.like(x, *x.shape) for _ in range(2))
     return m.op([x, other], y, "Concatenation", axis=m.integer(-4, 3))
+
+
+@case("TILE")
+def _(m):
+    return m.op([x := m.tensor(2, 1, 3), constant(m.rng.integers(1, 4, 3))], m.like(x))
+
+
+@case("GATHER")
+def _(m):
+    x, indices = m.tensor(4, 5, 6), constant(m.rng.integers(0, 4, m.pick((), 3, (2, 2))))
+    return m.op([x, indices], m.like(x), "Gather", axis=m.integer(-1, 2))
+
+
+@case("DEPTH_TO_SPACE")
+def _(m):
+    return m.op([x := m.tensor(2, 3, 4, 36)], m.like(x), "DepthToSpace", blockSize=m.integer(1, 3))
 
 
 @case("PACK")

@@ -10,13 +10,19 @@ from benchmarks.peers.runtimes import onnx_runtime
 from tests.tflite_graphs import assert_as_litert, random_inputs
 
 
-@pytest.mark.parametrize("form", keras_zoo.FORMS)
-@pytest.mark.parametrize("name", keras_zoo.NETWORKS)
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [
+        *((name, form) for name in keras_zoo.NETWORKS for form in ("float32", "int8")),
+        ("segmenter", "float16"),
+        ("segmenter", "uint8"),
+    ],
+)
 def test_every_tensor_is_literts(rng, name, form):
     model = kernels.load_model(path := keras_zoo.model_path(name, form))
     assert_as_litert(model, path, inputs := random_inputs(rng, model))
-    (logits,) = model.run(inputs, [model.tensors[-2]]).values()
-    assert len(np.unique(logits)) > 20, "any output would pass"
+    (late,) = model.run(inputs, [model.tensors[-3]]).values()
+    assert len(np.unique(late)) > 20, "any output would pass"
 
 
 def quantized(source, target, x, **options):

@@ -139,6 +139,8 @@ def test_top_k_by_name_and_with_nan(api):
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
 def test_softmax_and_layer_norm(rng, guard, dtype):
     close = dict.fromkeys(["rtol", "atol"], 16 * np.finfo(dtype).eps)
+    if dtype == "f8":  # nothing wider holds its sums, of up to 64,000 terms
+        close = dict.fromkeys(close, 1e-13)
     for _ in range(20):
         x = rng.normal(0, 3, rng.choice([1, 2, 17, 40], 3)).astype(dtype)
         axis, wide = rng.integers(-3, 3), x.astype("f8")

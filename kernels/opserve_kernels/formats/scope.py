@@ -14,6 +14,7 @@ from opserve_schema.errors import InvalidArgument, OpserveError
 from opserve_schema.model import field, frozen_model
 from opserve_schema.ops import arrays, elementwise
 from opserve_schema.ops.conv import ALGORITHM, Algorithm
+from opserve_schema.ops.indexing import Expand
 from opserve_schema.ops.op import Description, Op
 from opserve_schema.ops.operands import UnlikeTensors
 from opserve_schema.ops.quantization import Rounding
@@ -93,6 +94,14 @@ class BaseScope:
 
     def transpose(self, x: Operand, *order: int) -> Operand:
         return self._operand(arrays.Transpose, x, order)
+
+    def tile(self, x: Operand, repeats: list[int]) -> Operand:
+        for axis, count in zip(range(x.ndim), repeats, strict=True):
+            outer, (size, *inner) = x.shape[:axis], x.shape[axis:]
+            once = self.reshape(x, *outer, 1, size, *inner)
+            copies = self(Expand, once, (*outer, count, size, *inner))
+            x = self.reshape(copies, *outer, count * size, *inner)
+        return x
 
     def cast(self, x: Operand, dtype: DType) -> Operand:
         return self._operand(elementwise.Cast, x, dtype)

@@ -75,11 +75,7 @@ def _expand(g: Scope, x: Operand, shape: Operand, /) -> Any:
 
 @translates("Tile")
 def _tile(g: Scope, x: Operand, repeats: Operand, /) -> Operand:
-    for axis, count in zip(range(x.ndim), g.numbers(repeats), strict=True):
-        outer, (size, *inner) = x.shape[:axis], x.shape[axis:]
-        copies = g(Expand, g.reshape(x, *outer, 1, size, *inner), (*outer, count, size, *inner))
-        x = g.reshape(copies, *outer, count * size, *inner)
-    return x
+    return g.tile(x, g.numbers(repeats))
 
 
 @translates("Reshape")

@@ -10,6 +10,7 @@ from opserve_kernels.formats.tflite.node import Activation, Meaning, Scope, tran
 from opserve_kernels.ops.indexing import sliced
 from opserve_kernels.ops.integer.lookup import looked_up
 from opserve_schema.ops.arrays import Concat, Pad, Split, Transpose
+from opserve_schema.ops.indexing import Gather
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Operand
 
@@ -42,6 +43,27 @@ def _expand_dims(g: Scope, x: Operand, axis: Operand, /) -> Operand:
 @translates("TRANSPOSE")
 def _transpose(g: Scope, x: Operand, order: Operand, /) -> Any:
     return g(Transpose, x, g.numbers(order))
+
+
+@translates("TILE")
+def _tile(g: Scope, x: Operand, repeats: Operand, /) -> Operand:
+    return g.tile(x, g.numbers(repeats))
+
+
+@translates("GATHER", "Gather")
+def _gather(
+    g: Scope, x: Operand, indices: Operand, /, *, axis: int = 0, batch_dims: Literal[0] = 0
+) -> Any:
+    return g(Gather, x, indices, axis)
+
+
+@translates("DEPTH_TO_SPACE", "DepthToSpace")
+def _depth_to_space(g: Scope, x: Operand, /, *, block_size: int) -> Operand:
+    (batch, height, width, channels), side = x.shape, block_size
+    blocks = g.reshape(x, batch, height, width, side, side, depth := channels // side**2)
+    return g.reshape(
+        g.transpose(blocks, 0, 1, 3, 2, 4, 5), batch, height * side, width * side, depth
+    )
 
 
 @translates("PACK", "Pack")

@@ -138,6 +138,7 @@ def _reduce(
 
 translates("MEAN", "Reducer")(functools.partial(_reduce, "mean"))
 translates("SUM", "Reducer", quantized=False)(functools.partial(_reduce, "sum"))
+translates("REDUCE_PROD", "Reducer", quantized=False)(functools.partial(_reduce, "prod"))
 translates("REDUCE_MAX", "Reducer")(functools.partial(_reduce, "max"))
 
 
