@@ -32,8 +32,10 @@ def damaged(rng):
             case 2 | 3 if options and vars(options):
                 key, old = pick(list(vars(options).items()))
                 is_size = key.startswith(("stride", "dil", "filter", "axis"))
-                new = pick(NUMBERS if is_size else range(2 if isinstance(old, bool) else 6))
-                setattr(options, key, [new] if isinstance(old, list) else new)
+                new = pick(
+                    [False, True] if isinstance(old, bool) else NUMBERS if is_size else range(6)
+                )
+                setattr(options, key, [new] if old is None or np.ndim(old) else new)
             case 4 if stated:
                 stated.scale = np.full(pick([len(stated.scale), 1, 3]), pick(SCALES), "f4")
             case 5 if stated:

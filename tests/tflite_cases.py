@@ -113,7 +113,7 @@ def _(m):
     return m.op([x := m.image()], m.like(x), "Pool2D", **window, **m.window())
 
 
-@case("MEAN", "SUM", "REDUCE_PROD", "REDUCE_MAX")
+@case("MEAN", "SUM", "REDUCE_MAX")
 def _(m):
     x, axes = m.image(), m.pick([1, 2], [1, 2], [2, 1, -2], [3], [0, 2], [0, 1, 2, 3], [1])
     y = m.pick(m.like(x), m.tensor(around=0.02)) if m.name == "MEAN" else m.like(x)
@@ -196,6 +196,11 @@ def _(m):
     x = m.image()
     other, y = (m.tensor(*x.shape) if m.dtype == "u1" else m.like(x, *x.shape) for _ in range(2))
     return m.op([x, other], y, "Concatenation", axis=m.integer(-4, 3))
+
+
+@case("REDUCE_PROD")
+def _(m):
+    return m.op([x := m.tensor(2, 3, 4), constant(m.pick([0], [1, 2]))], m.like(x), "Reducer")
 
 
 @case("TILE")

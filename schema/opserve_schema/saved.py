@@ -31,9 +31,12 @@ class TensorType:
     def read(self, given: Any) -> Array:
         """A bare list takes this dtype. Nothing else is converted."""
         tensor = read_tensor(given, Sources())
-        array = tensor.to_array(self.dtype) if isinstance(tensor, Values) else np.asarray(tensor)
+        array = self._converted(tensor) if isinstance(tensor, Values) else np.asarray(tensor)
         self.check(array)
         return array
+
+    def _converted(self, values: Values) -> Array:
+        return values.to_array(self.dtype)
 
     def __str__(self) -> str:
         sizes = ", ".join("?" if size is None else str(size) for size in self.shape)
@@ -42,7 +45,7 @@ class TensorType:
     def check(self, tensor: Any) -> None:
         if tensor.dtype == self.dtype and len(tensor.shape) == len(self.shape):
             sizes = zip(self.shape, tensor.shape, strict=True)
-            if all(wanted in (None, size) for wanted, size in sizes):
+            if tensor.shape == self.shape or all(wanted in (None, size) for wanted, size in sizes):
                 return
         raise InvalidArgument(f"is {TensorType(tensor.dtype, tensor.shape)}, but must be {self}")
 
@@ -58,11 +61,10 @@ class QuantizedType(TensorType):
         scale = np.float32(self.scale)
         return f"{super().__str__()} with scale {scale!s} and zero point {self.zero_point}"
 
-    def read(self, given: Any) -> Array:
-        tensor = read_tensor(given, Sources())
-        if not (isinstance(tensor, Values) and float in tensor.types):
-            return super().read(tensor)
-        raise InvalidArgument(f"has floats, but must be {self}{_HOW_TO_QUANTIZE}")
+    def _converted(self, values: Values) -> Array:
+        if float in values.types:
+            raise InvalidArgument(f"has floats, but must be {self}{_HOW_TO_QUANTIZE}")
+        return super()._converted(values)
 
     def check(self, tensor: Any) -> None:
         try:

@@ -37,6 +37,7 @@ class Model:
         self._definition = definition
         self._plans = Cache(most_entries=MOST_PLANS)
         self._graph = functools.lru_cache(MOST_PLANS)(self._graph_for)
+        self._references = {name: input_reference(name) for name in definition.inputs}
         self.inputs = dict(definition.inputs)
         self.outputs = output_types(self._graph(tuple(definition.outputs)), definition)
 
@@ -88,7 +89,7 @@ class Model:
     def _graph_for(self, names: tuple[str, ...]) -> Graph:
         definition = self._definition
         outputs = {f"outputs.{name}": definition.reference(name) for name in names}
-        inputs = list(map(input_reference, definition.inputs))
+        inputs = list(self._references.values())
         return Graph(definition.nodes, inputs, outputs, [*definition.outputs, *definition.tensors])
 
     def _read(self, given: Any) -> dict[str, Array]:
@@ -105,7 +106,7 @@ class Model:
             with within("inputs", name):
                 if name not in given:
                     raise InvalidArgument("is required")
-                arrays[input_reference(name)] = kind.read(given[name])
+                arrays[self._references[name]] = kind.read(given[name])
         return arrays
 
 

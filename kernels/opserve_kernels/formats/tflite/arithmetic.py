@@ -5,13 +5,14 @@ Those steps include where it computes in float32, as NumPy does with a scale, an
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from opserve_kernels.codegen.jit import Float32sOut, kernel
 from opserve_kernels.formats.tflite.node import Activation, Scope, is_quantized, translates
 from opserve_kernels.ops.elementwise import mapped
+from opserve_kernels.ops.integer.adding import HEADROOM, IntegerSum
 from opserve_kernels.ops.integer.fixed_point import high_product, rounded_shift
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.ops.elementwise import Dequantize
@@ -19,7 +20,6 @@ from opserve_schema.ops.quantization import FixedPoint
 from opserve_schema.tensors.dtypes import BY_NAME, Array
 from opserve_schema.tensors.tensor import Operand
 
-_HEADROOM = 20  # bits, by which the terms of a sum are shifted up before they are rescaled
 _INT16 = np.iinfo(np.int16)
 _FLOAT_UNARY = {
     "ROUND": "round", "FLOOR": "floor", "CEIL": "ceil", "ABS": "abs", "NEG": "neg", "EXP": "exp",
@@ -31,13 +31,24 @@ def round_away(x: Array) -> Array:
     return np.asarray(np.trunc(x.astype(np.float64) + np.copysign(0.5, x)))
 
 
-def _sum(sign: int, g: Scope, a: Array, b: Array) -> Array:
-    first, second = (float(each.scale) for each in g.takes)
-    common = 2 * max(first, second)
-    total = g.times(a << _HEADROOM, first / common) + sign * g.times(
-        b << _HEADROOM, second / common
-    )
-    return g.times(total, common / (2**_HEADROOM * float(g.gives.scale)))
+def _sum(sign: int, g: Scope, a: Operand, b: Operand, activation: str) -> Operand:
+    scales = [float(each.scale) for each in g.takes]
+    common = 2 * max(scales)
+    first, second = (scale / common for scale in scales)
+    last = common / (2**HEADROOM * float(g.gives.scale))
+    if a.shape == b.shape and last < 0.25:
+        zeros, bounds = tuple(each.zero for each in (*g.takes, g.gives)), g.gives.bounds(activation)
+        action = IntegerSum(sign, zeros, (first, second, last), bounds, g.rounds_once)
+        return g.draft.apply(action, [a, b], a.shape, g.gives.dtype)
+
+    def total(p: Array, q: Array) -> Array:
+        return g.times(g.times(p << HEADROOM, first) + sign * g.times(q << HEADROOM, second), last)
+
+    return g.tabulate(total, a, b, activation=activation)
+
+
+def _tabulated(function: Any, g: Scope, a: Operand, b: Operand, activation: str) -> Operand:
+    return g.tabulate(partial(function, g), a, b, activation=activation)
 
 
 def _product(g: Scope, a: Array, b: Array) -> Array:
@@ -57,14 +68,14 @@ def _binary(
     fused_activation_function: Activation = "NONE",
 ) -> Operand:  # fmt: skip
     if is_quantized(a) and is_quantized(b):
-        return g.tabulate(partial(on_integers, g), a, b, activation=fused_activation_function)
+        return cast(Operand, on_integers(g, a, b, fused_activation_function))
     return g.activated(g.map(function, a, b), fused_activation_function)
 
 
 translates("ADD", "Add")(partial(_binary, "add", partial(_sum, 1)))
 translates("SUB", "Sub")(partial(_binary, "sub", partial(_sum, -1)))
-translates("MUL", "Mul")(partial(_binary, "mul", _product))
-translates("PRELU")(partial(_binary, "prelu", _prelu))
+translates("MUL", "Mul")(partial(_binary, "mul", partial(_tabulated, _product)))
+translates("PRELU")(partial(_binary, "prelu", partial(_tabulated, _prelu)))
 translates("DIV", "Div", quantized=False)(partial(_binary, "div", None))
 translates("MAXIMUM", quantized=False)(partial(_binary, "max", None))
 translates("MINIMUM", quantized=False)(partial(_binary, "min", None))

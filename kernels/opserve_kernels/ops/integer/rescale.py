@@ -8,6 +8,7 @@ Double rounding first rounds the product at bit 31, ties upwards, which adds 2 *
 at bit `shift`, ties away from zero, which takes 2 ** 31 off a negative one. Its nudge is 2 ** 30.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ from opserve_schema.tensors.tensor import Operand
 Int32s = Annotated[Any, ArrayOf(np.int32, writable=True)]
 Octets = Annotated[Any, ArrayOf(np.uint8, writable=True)]
 """Of either sign."""
-_SUMS, _FLOAT, _FLOAT64, _FIXED, _FIXED_AND_SIMPLE = _MODES = range(5)
+_SUMS, _FLOAT, _FLOAT64, _FIXED, _SHRINKING, _ONE_SIDED = _MODES = range(6)
 _ALMOST_HALF = math.nextafter(0.5, 0)  # adding a whole half would take this number itself to 1
 
 
@@ -81,10 +82,9 @@ class Rescale:
         mantissas, exponents = zip(*quantization.fixed_points(dtype), strict=True)
         is_double = quantization.rounding == "double"
         nudges = tuple(2**30 * (is_double and exponent < 0) for exponent in exponents)
-        # Then the result fits the product's high half, and a negative sum needs no care.
-        is_simple = max(exponents) < 0 and (low >= 0 or not is_double)
         shifts = tuple(31 - exponent for exponent in exponents)
-        mode = _FIXED_AND_SIMPLE if is_simple else _FIXED
+        is_one_sided = low >= 0 or not is_double  # a negative sum then needs no care
+        mode = _FIXED if min(shifts) < 32 else _ONE_SIDED if is_one_sided else _SHRINKING
         return cls(mode, (0,), mantissas, shifts, nudges, low, high, zero)
 
     def ending(self, y: Operand, channels: int) -> Ending:
@@ -108,8 +108,18 @@ class Patch(NamedTuple):
     width: Int  # of a row of the scratch
 
 
-def _half_step(shift: Value) -> Value:
-    return (shift * 0 + 1) << (shift - 1)
+def _nudged(x: Value, mantissa: Value, shift: Value, nudge: Value, is_one_sided: bool) -> Value:
+    """The formula above, before its shift."""
+    product, half = x * mantissa, (shift * 0 + 1) << (shift - 1)
+    return product + (
+        half + nudge if is_one_sided else (product < 0).choose(half - nudge, half + nudge)
+    )
+
+
+def shrunk(n: Integers, x: Value, tables: list[Value], is_one_sided: bool = False) -> Value:
+    """The formula for a shift of 32 or more, whose result lies in the product's high half."""
+    nudged = functools.partial(_nudged, is_one_sided=is_one_sided)
+    return n.in_64_bits(nudged, x, *tables, half=1) >> (tables[1] - 32)
 
 
 def _by_floats(v: Emitter, ending: Ending, mode: int, channel: Value) -> Callable[[Value], Value]:
@@ -135,16 +145,11 @@ def _by_integers(v: Emitter, ending: Ending, mode: int, channel: Value) -> Calla
     low, high = n.splat(ending.low), n.splat(ending.high)
 
     def general(x: Value, mantissa: Value, shift: Value, nudge: Value, *bounds: Value) -> Value:
-        addend = (x < 0).choose(_half_step(shift) - nudge, _half_step(shift) + nudge)
-        return clamp((x * mantissa + addend) >> shift, *bounds)
-
-    def unshifted(x: Value, mantissa: Value, shift: Value, nudge: Value) -> Value:
-        return x * mantissa + (_half_step(shift) + nudge)
+        return clamp(_nudged(x, mantissa, shift, nudge, False) >> shift, *bounds)
 
     if mode == _FIXED:
         return lambda x: n.in_64_bits(general, x, *tables, low, high)
-    rest = tables[1] - 32
-    return lambda x: clamp(n.in_64_bits(unshifted, x, *tables, half=1) >> rest, low, high)
+    return lambda x: clamp(shrunk(n, x, tables, mode == _ONE_SIDED), low, high)
 
 
 @emitted

@@ -37,8 +37,9 @@ class Span(NamedTuple):
     extent: int
 
 
-def _span(axis: Axis, box: int) -> Span:
-    is_apart = box * axis.window < (box - 1) * axis.stride + axis.extent
+def _span(axis: Axis, box: int, is_row: bool) -> Span:
+    """Along a row, one long copy beats short ones until it is twice their size."""
+    is_apart = box * axis.window * (1 + is_row) < (box - 1) * axis.stride + axis.extent
     taps = axis.window * is_apart
     return Span(
         axis.size, axis.out, box, axis.stride, axis.dilation, axis.before, taps, axis.extent
@@ -65,7 +66,8 @@ class Boxes:
         room = min(max(_BOX_BYTES // pixel_bytes, _FEWEST_PIXELS), _MOST_PIXELS)
         spans: list[Span] = []
         for axis in reversed(axes):
-            spans.insert(0, _span(axis, ceil_div(axis.out, ceil_div(axis.out, room))))
+            box = ceil_div(axis.out, ceil_div(axis.out, room))
+            spans.insert(0, _span(axis, box, is_row=not spans))
             room = max(room // axis.out, 1)
         self.axes, self.spans = axes, Spans(*spans)
         self.count = math.prod(ceil_div(span.out, span.box) for span in self.spans)

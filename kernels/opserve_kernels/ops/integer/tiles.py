@@ -14,9 +14,10 @@ from opserve_kernels.ops.integer.staging import Staging, stage
 
 _KINDS = [DEPTHWISE, PAIRS, *[QUADS] * HAS_VNNI]
 _LANE_BITS, _VECTOR_COUNTS = LANES.bit_length() - 1, range(1, PANEL_VECTORS + 1)
-ROWS = 6
+ROWS = 12  # with one vector of channels; fewer sums would wait for each other
+_ROWS_OF_WIDE = 6
 _FEW_ROWS = 2  # for the end of a box, and for a dense layer on one sample
-PATCH_PIXELS = 8 * ROWS  # their sums stay in the L1 cache until they are rescaled
+PATCH_PIXELS = 4 * ROWS  # their sums stay in the L1 cache until they are rescaled
 
 
 class Job(NamedTuple):
@@ -51,9 +52,10 @@ def _sum_patch(
     n, arrangement = Integers(v), job.arrangement
     for kind in v.cases(arrangement.kind, _KINDS):
         for vectors in v.cases((patch.channels + n.lanes - 1) >> _LANE_BITS, _VECTOR_COUNTS):
-            with v.loop(patch.pixels, ROWS) as first:
-                height = (patch.pixels - first > _FEW_ROWS).choose(v.integer(ROWS), _FEW_ROWS)
-                for rows in v.cases(height, [_FEW_ROWS, ROWS]):
+            most = ROWS if vectors == 1 else _ROWS_OF_WIDE
+            with v.loop(patch.pixels, most) as first:
+                height = (patch.pixels - first > _FEW_ROWS).choose(v.integer(most), _FEW_ROWS)
+                for rows in v.cases(height, [_FEW_ROWS, most]):
                     inputs = [
                         staged + (panel.x + (windows + first + r).read()) for r in range(rows)
                     ]

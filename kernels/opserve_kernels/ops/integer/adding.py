@@ -1,0 +1,105 @@
+"""TFLite's quantized sum of two tensors of one shape, in vectors.
+
+A table of all its results is as exact, but at 64 KiB it has left the cache by a network's next run.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from opserve_kernels.codegen.emit import emitted
+from opserve_kernels.codegen.integers import Integers
+from opserve_kernels.codegen.routine import Int, Worker, routine
+from opserve_kernels.codegen.threads import claim
+from opserve_kernels.codegen.vector import Emitter, Value
+from opserve_kernels.ops.convolution.tile import clamp
+from opserve_kernels.ops.integer.packing import flip
+from opserve_kernels.ops.integer.rescale import Octets, shrunk
+from opserve_kernels.planner.draft import Action, Step
+from opserve_kernels.planner.program import Program
+from opserve_schema.ops.quantization import FixedPoint
+from opserve_schema.tensors.dtypes import ceil_div
+
+HEADROOM = 20
+"""Bits, by which the terms are shifted up before they are rescaled."""
+_TASK = 1 << 15
+_ELEMENT_WORK = 32  # in multiplies or adds
+
+
+class _Factor(NamedTuple):
+    """As in rescale.py."""
+
+    mantissa: Int
+    shift: Int
+    nudge: Int
+
+
+class _Term(NamedTuple):
+    x: Octets
+    flip: Int
+    zero: Int  # after the flip
+    lift: Int
+    factor: _Factor
+
+
+class _Job(NamedTuple):
+    a: _Term
+    b: _Term
+    sign: Int
+    factor: _Factor
+    y: Octets
+    size: Int
+    zero: Int
+    low: Int
+    high: Int
+
+
+@dataclass(frozen=True)
+class IntegerSum(Action):
+    """`zeros` and `multipliers` are for both terms and the result. No multiplier passes a half."""
+
+    name = "add"
+    method = "int8"
+    sign: int
+    zeros: tuple[int, ...]
+    multipliers: tuple[float, ...]
+    bounds: tuple[int, int]
+    rounds_once: bool
+
+    def _factor(self, multiplier: float) -> tuple[int, _Factor]:
+        """A shift of 31 becomes 32, and then the input must be doubled: that is the first value."""
+        mantissa, exponent = FixedPoint.of(multiplier)
+        nudge = 2**30 * (exponent < 0 and not self.rounds_once)
+        return exponent == 0, _Factor(mantissa, max(31 - exponent, 32), nudge)
+
+    def prepare(self, program: Program, step: Step) -> None:
+        (y,), terms = step.outputs, []
+        for x, zero, multiplier in zip(step.inputs, self.zeros, self.multipliers, strict=False):
+            doubles, factor = self._factor(multiplier)
+            terms.append(_Term(x, flip(x.dtype), zero + flip(x.dtype), HEADROOM + doubles, factor))
+        _, factor = self._factor(self.multipliers[-1])
+        job = _Job(terms[0], terms[1], self.sign, factor, y, y.size, self.zeros[-1], *self.bounds)
+        program.call(_add, None, job, ceil_div(y.size, _TASK), _ELEMENT_WORK * y.size)
+
+
+@emitted
+def _add_run(v: Emitter, job: _Job, first: Value, size: Value) -> None:
+    """Reads and writes exactly `size` elements from `first`."""
+    n = Integers(v)
+    with v.loop(size, n.lanes) as done:
+        terms = []
+        for term in (job.a, job.b):
+            x = n.widen_bytes(n.load_run(term.x + (first + done), size - done, n.lanes), 4)
+            centred = (x ^ n.splat(term.flip)) - n.splat(term.zero)
+            terms.append(shrunk(n, centred << n.splat(term.lift), list(map(n.splat, term.factor))))
+        total = terms[0] + terms[1] * n.splat(job.sign)
+        result = shrunk(n, total, list(map(n.splat, job.factor))) + n.splat(job.zero)
+        result = clamp(result, n.splat(job.low), n.splat(job.high))
+        n.store(job.y + (first + done), n.low_bytes(result), n.first(size - done))
+
+
+@routine()
+def _add(job: _Job, worker: Worker) -> None:
+    task = claim(worker)
+    while task >= 0:
+        _add_run(job, task * _TASK, min(_TASK, job.size - task * _TASK))
+        task = claim(worker)
