@@ -17,11 +17,18 @@ from opserve_schema.tensors.json_writer import print_array
 
 _MOST_COMPILERS = 4
 _COMMON, _RARE = "common", "rare"
+_RARE_FOLDERS = ("opserve_kernels.ops.integer", "opserve_kernels.formats")
+
+
+def _tier(kernel: jit.Compilable, dtype: DType | None) -> str:
+    """Only planning needs a rare kernel, and that never happens on the event loop."""
+    is_rare = dtype is jit.FLOAT64 or kernel.function.__module__.startswith(_RARE_FOLDERS)
+    return _RARE if is_rare else _COMMON
 
 
 def _kernels(tier: str) -> list[tuple[jit.Compilable, DType | None]]:
     every = [(kernel, dtype) for kernel in jit.COMPILABLES for dtype in kernel.dtypes]
-    return [(kernel, dtype) for kernel, dtype in every if (dtype is jit.FLOAT64) == (tier == _RARE)]
+    return [(kernel, dtype) for kernel, dtype in every if _tier(kernel, dtype) == tier]
 
 
 def pending() -> int:
@@ -30,7 +37,7 @@ def pending() -> int:
 
 
 def warm_up(on_ready: Callable[[], None] = lambda: None) -> None:
-    """Loads every kernel. If float64's have to be compiled, that happens after `on_ready`."""
+    """Loads every kernel. If the rare ones have to be compiled, that happens after `on_ready`."""
     if not (folder := jit.cache_folder()):  # a read-only file system still has a temporary folder
         temporary = tempfile.TemporaryDirectory(prefix="opserve-jit-")
         atexit.register(temporary.cleanup)
