@@ -96,9 +96,13 @@ class Client(_Routes, Blocking):
         offset: int = 0,
         limit: int | None = None,
         salvage: bool = False,
+        flatten: bool = False,
+        sample: float = 1,
+        seed: int = 0,
     ) -> Conversion:
         """Writes `output`, in the format that its suffix names. It appears only on success."""
-        options = ConvertOptions(format_for(output, format), features, offset, limit, salvage)
+        chosen = format_for(output, format)
+        options = ConvertOptions(chosen, features, offset, limit, salvage, flatten, sample, seed)
         with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return self._send(files.Convert(file, sink, options))
 
@@ -177,8 +181,12 @@ class AsyncClient(_Routes, Awaiting):
         offset: int = 0,
         limit: int | None = None,
         salvage: bool = False,
+        flatten: bool = False,
+        sample: float = 1,
+        seed: int = 0,
     ) -> Conversion:
-        options = ConvertOptions(format_for(output, format), features, offset, limit, salvage)
+        chosen = format_for(output, format)
+        options = ConvertOptions(chosen, features, offset, limit, salvage, flatten, sample, seed)
         with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return await self._send(files.Convert(file, sink, options))
 

@@ -44,6 +44,9 @@ class Convert(_Upload[Conversion]):
     def __init__(self, file: PathLike, sink: IO[bytes], options: ConvertOptions) -> None:
         # Repeated, as a key may hold a comma.
         params = vars(options) | {"features": None, "feature": options.features}
+        # An older server refuses the parameters that it does not know.
+        usual = vars(ConvertOptions())
+        params = {name: value for name, value in params.items() if value != usual.get(name)}
         super().__init__("/v1/tfrecord/convert", file, params)
         self._sink, self._written = sink, False
 

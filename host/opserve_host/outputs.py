@@ -27,14 +27,23 @@ def compression_for(path: PathLike, format: Format | None = None) -> str:
     return COMPRESSION_BY_SUFFIX.get(suffix, "none")
 
 
+def refuse_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike]) -> None:
+    def identity(path: PathLike) -> tuple[int, int] | None:
+        file = Path(path).expanduser()
+        return (file.stat().st_dev, file.stat().st_ino) if file.is_file() else None
+
+    existing = {key: path for path in outputs if (key := identity(path))}
+    for key in existing.keys() & map(identity, inputs) if existing else ():
+        raise InvalidArgument(f"{os.fspath(existing[key])!r} is also an input", "output")
+
+
 @contextmanager
 def finished_file(
     path: PathLike, compression: str = "none", inputs: Iterable[PathLike] = ()
 ) -> Iterator[IO[bytes]]:
     """A file that gets its name only on success, since a cut Arrow stream looks whole."""
     target = Path(path).expanduser()
-    if target.is_file() and any(target.samefile(Path(file).expanduser()) for file in inputs):
-        raise InvalidArgument(f"{os.fspath(path)!r} is also an input", "output")
+    refuse_inputs([path], inputs)
     is_device = target.exists() and not target.is_file()  # or a pipe, which must not be replaced
     with target.open("wb") if is_device else _replacing(target.resolve(), path) as file:
         if compression == "none":

@@ -8,10 +8,13 @@ from opserve_kernels.graphs.model import load_model as load_model
 from opserve_kernels.graphs.profile import Profile as Profile
 from opserve_kernels.graphs.profile import StepProfile as StepProfile
 from opserve_kernels.prepared import PreparedConv as PreparedConv
-from opserve_kernels.records.tfrecord.convert import convert_tfrecord as convert_tfrecord
+from opserve_kernels.records.convert import convert_tfrecord as convert_tfrecord
+from opserve_kernels.records.readers import ray_dataset as ray_dataset
+from opserve_kernels.records.readers import read_arrow as read_arrow
+from opserve_kernels.records.tfrecord.batches import read_batches as read_batches
+from opserve_kernels.records.tfrecord.batches import read_tfrecord as read_tfrecord
+from opserve_kernels.records.tfrecord.dataset import Dataset as Dataset
 from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord as inspect_tfrecord
-from opserve_kernels.records.tfrecord.read import read_batches as read_batches
-from opserve_kernels.records.tfrecord.read import read_tfrecord as read_tfrecord
 from opserve_kernels.records.tfrecord.write import write_tfrecord as write_tfrecord
 from opserve_schema import __version__ as __version__
 from opserve_schema.graph import Pipeline as _Pipeline

@@ -15,16 +15,14 @@ from opserve_schema.porting.explain import Explanation
 from opserve_schema.records.features import (
     FixedLenFeature,
     FixedLenSequenceFeature,
-    Padded,
-    Ragged,
     RaggedFeature,
-    Sparse,
     SparseFeature,
     VarLenFeature,
     float32,
     int64,
     string,
 )
+from opserve_schema.records.parsed import Padded, Ragged, Sparse
 from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
 from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.tensors.tensor import Cached

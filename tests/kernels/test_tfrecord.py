@@ -365,9 +365,9 @@ def test_a_stream_that_cannot_seek_is_read_once(opened):
         kernels.inspect_tfrecord(file)
 
 
-@pytest.mark.parametrize("files", [PLAIN, [io.BytesIO(PLAIN)], None], ids=type)
+@pytest.mark.parametrize("files", [PLAIN, [7], None], ids=type)
 def test_what_is_neither_paths_nor_an_open_file(files):
-    with pytest.raises(kernels.InvalidArgument, match="files: must be paths, or one open file"):
+    with pytest.raises(kernels.InvalidArgument, match="files: must be paths, URLs or open files"):
         kernels.inspect_tfrecord(files)
 
 

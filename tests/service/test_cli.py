@@ -42,11 +42,44 @@ def test_head_convert_and_a_closed_pipe(run, tmp_path):
     assert run("convert data.gz -o - | head -c 1").stderr == ""
 
 
+def test_verify_counts_and_fails_on_damage_or_a_missing_shard(run, tmp_path):
+    assert run("convert data.gz -o part@3").returncode == 0
+    sound = run("verify part@3")
+    assert sound.returncode == 0 and "3,000 records; 3 of 3 files are sound" in sound.stdout
+    damaged = run("verify cut data.gz")
+    assert damaged.returncode == 1 and damaged.stdout.startswith("FAILED")
+    (tmp_path / "part-00001-of-00003").unlink()
+    short = run("verify part-*")
+    assert short.returncode == 1 and "part-00001-of-00003: the shard is missing" in short.stdout
+    assert short.stderr.startswith("opserve: warning: missing shards")
+
+
+def test_index_lists_each_record(run, tmp_path):
+    assert (
+        run(f"convert data.gz -o plain.tfrecord && {OPSERVE} index plain.tfrecord").returncode == 0
+    )
+    data = (tmp_path / "plain.tfrecord").read_bytes()
+    pairs = (
+        map(int, line.split())
+        for line in (tmp_path / "plain.tfrecord.idx").read_text().splitlines()
+    )
+    assert [data[at + 12 : at + size - 4] for at, size in pairs] == RECORDS
+
+
+def test_a_printed_schema_serves_for_a_table_from_a_pipe(run, tmp_path):
+    (tmp_path / "a.csv").write_text("code,x\n007,0.5\n")
+    (tmp_path / "b.csv").write_text("code,x\n12,1\n")
+    assert run("inspect a.csv --schema > schema.json").returncode == 0
+    printed = run("convert - --from csv --schema schema.json -o - < b.csv").stdout
+    assert json.loads(printed) == {"features": {"code": {"bytes": ["12"]}, "x": {"float32": [1]}}}
+
+
 @pytest.mark.parametrize(
     ("line", "code", "says"),
     [
         ("inspect nothing", 1, "nothing: No such file"),
-        ("head .", 1, "Is a folder"),
+        ("head nothing@2", 1, "No such file"),
+        ("index data.gz", 2, "is compressed"),
         ("convert cut -o out.parquet", 1, "salvage would keep"),
         ("convert data.gz -o no/out.parquet", 1, "no/out.parquet: No such file"),
         ("explain 1,4,1 2,1,1 --padding same", 2, "write SAME"),

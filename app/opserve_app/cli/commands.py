@@ -8,13 +8,15 @@ import os
 import re
 import signal
 import sys
-from pathlib import Path
+import warnings
 from typing import Annotated, Any, Literal
 
 import typer
 
+from opserve_app.cli import records
 from opserve_app.cli.escapes import printable
-from opserve_app.cli.run import STANDARD_OUTPUT, run
+from opserve_app.cli.options import AsJson
+from opserve_app.cli.run import run
 
 app = typer.Typer(
     help="TensorFlow's and Paddle's core ops, without the frameworks.",
@@ -24,11 +26,6 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Files = Annotated[list[str], typer.Argument(help="TFRecord files or globs: plain or compressed.")]
-Salvage = Annotated[bool, typer.Option("--salvage", help="Keep the records before any damage.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, as the HTTP route gives it.")]
-Features = Annotated[str | None, typer.Option(help="The keys to keep, separated by commas.")]
-Offset = Annotated[int, typer.Option(min=0, help="Records to skip.")]
 Numbers = Annotated[str | None, typer.Option(help="A number, or a list such as 2,1.")]
 
 
@@ -64,83 +61,8 @@ def serve(context: typer.Context) -> None:
     main.serve(settings)
 
 
-app.command()(run)
-
-
-@app.command()
-def inspect(
-    files: Annotated[list[str], typer.Argument(help="A model, or TFRecord files or globs.")],
-    as_json: AsJson = False,
-    salvage: Salvage = False,
-) -> None:
-    """Show what is in a model, or in TFRecord files with a spec that parses them."""
-    from opserve_app.cli import models, terminal
-    from opserve_kernels import inspect_tfrecord
-    from opserve_kernels.records.tfrecord.read import find_files
-    from opserve_kernels.scoring.outline import is_model, outline
-    from opserve_schema.errors import InvalidArgument
-
-    paths = find_files(files)
-    if model := next(filter(is_model, paths), None):
-        if len(paths) > 1:
-            raise InvalidArgument(f"{model} is named like a model, which is inspected alone")
-        (terminal.print_json if as_json else models.print_outline)(outline(model))
-        return
-    with terminal.progress_over(files) as progress:
-        report = inspect_tfrecord(files, salvage=salvage, progress=progress)
-    if as_json:
-        terminal.print_json(report)
-    else:
-        terminal.print_report(report)
-
-
-@app.command()
-def head(
-    files: Files,
-    records: Annotated[int, typer.Option("--records", "-n", min=0, help="How many.")] = 5,
-    features: Features = None,
-    offset: Offset = 0,
-    raw: Annotated[bool, typer.Option("--raw", help="Print any payload, as base64.")] = False,
-    salvage: Salvage = False,
-) -> None:
-    """Print the first records, one line of JSON each."""
-    from opserve_app.cli import terminal
-    from opserve_kernels.records.tfrecord.convert import Converter
-    from opserve_schema.records.tfrecord import ConvertOptions
-
-    asked = ConvertOptions("records" if raw else "jsonl", _keys(features), offset, records, salvage)
-    terminal.warn_of_damage(Converter(files, asked, checks_all=False).write(sys.stdout.buffer))
-
-
-@app.command()
-def convert(
-    files: Files,
-    output: Annotated[
-        Path, typer.Option("--output", "-o", help="A file, or - for standard output.")
-    ],
-    format: Annotated[
-        Literal["jsonl", "arrow", "parquet", "records"] | None,
-        typer.Option(help="By default, the output's suffix decides."),
-    ] = None,
-    features: Features = None,
-    offset: Offset = 0,
-    limit: Annotated[int | None, typer.Option(min=0, help="The most records to write.")] = None,
-    salvage: Salvage = False,
-) -> None:
-    """Write TFRecord files as one Parquet, Arrow or JSONL file."""
-    from opserve_app.cli import terminal
-    from opserve_kernels.records.tfrecord.convert import Converter, convert_tfrecord
-    from opserve_schema.records.tfrecord import ConvertOptions
-
-    asked = ConvertOptions(format or "jsonl", _keys(features), offset, limit, salvage)
-    if output in STANDARD_OUTPUT:
-        done = Converter(files, asked).write(sys.stdout.buffer)
-    else:
-        with terminal.progress_over(files) as progress:
-            given: dict[str, Any] = vars(asked) | {"format": format}
-            done = convert_tfrecord(files, output, **given, progress=progress)
-        print(f"Wrote {done.records:,} records to {output}", file=sys.stderr)
-    terminal.warn_of_damage(done)
+for command in (run, records.inspect, records.head, records.convert, records.verify, records.index):
+    app.command()(command)
 
 
 @app.command()
@@ -184,10 +106,6 @@ def explain(
         print(explanation)
 
 
-def _keys(features: str | None) -> list[str] | None:
-    return features.split(",") if features else None
-
-
 def _numbers(name: str, text: str, always_list: bool) -> Any:
     """Reads 1,2 and 1x2, and lists and tuples pasted from Python."""
     from opserve_schema.errors import InvalidArgument
@@ -206,6 +124,7 @@ def main() -> None:
 
     # As an exit, so that unfinished output is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
     try:
         try:
             app()
@@ -221,6 +140,10 @@ def main() -> None:
         _fail(str(error), 2 if isinstance(error, InvalidArgument) else 1)
 
 
-def _fail(message: str, code: int) -> None:
+def _say(message: str) -> None:
     print("opserve:", "\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def _fail(message: str, code: int) -> None:
+    _say(message)
     sys.exit(code)

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import IO, Self
 
 from rich import progress
@@ -49,8 +48,8 @@ def note(text: str) -> None:
     print(f"note: {printable(text)}", file=sys.stderr)
 
 
-def print_written(rows: int, output: Path) -> None:
-    print(f"Wrote {_counted(rows, 'row')} to {printable(str(output))}", file=sys.stderr)
+def print_written(rows: int, output: str) -> None:
+    print(f"Wrote {_counted(rows, 'row')} to {printable(output)}", file=sys.stderr)
 
 
 def print_profile(profile: Profile, file: IO[str]) -> None:

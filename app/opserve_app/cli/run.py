@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import typer
 
+from opserve_app.cli.options import STANDARD_OUTPUT, Split, StorageOption, storage_options
+
 Number = TypeVar("Number", int, float)
-STANDARD_OUTPUT = (Path("-"), Path("/dev/stdout"))
 
 
 def _for_images(flag: str, help: str, metavar: str | None = None) -> Any:
@@ -23,7 +24,7 @@ def run(
         typer.Argument(help=".npy, .npz, images or TFRecord files: paths, globs or INPUT=FILE."),
     ],
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option("--output", "-o", help=".npz, .jsonl, .parquet or .h; - prints JSONL."),
     ] = None,
     keep: Annotated[
@@ -72,12 +73,16 @@ def run(
     std: Annotated[str | None, _for_images("--std", "Then divides them.", "R,G,B")] = None,
     bgr: Annotated[bool, _for_images("--bgr", "Blue first, also in --mean and --std.")] = False,
     upright: Annotated[bool, _for_images("--upright", "Turn photos as EXIF says.")] = False,
+    split: Split = None,
+    storage_option: StorageOption = None,
 ) -> None:
     """Run a model on arrays, images or TFRecord files."""
     from opserve_app.cli import models
-    from opserve_host.outputs import compression_for, finished_file
+    from opserve_host.outputs import compression_for
     from opserve_kernels import load_model
     from opserve_kernels.codegen.threads import at_most, set_size
+    from opserve_kernels.records.files.outputs import output_file
+    from opserve_kernels.records.files.sources import find_files
     from opserve_kernels.scoring import outline, sources, writers
     from opserve_kernels.scoring.batches import Feeding
     from opserve_kernels.scoring.pixels import ImageOptions
@@ -86,7 +91,7 @@ def run(
     from opserve_schema.errors import InvalidArgument
 
     prints_rows = output in STANDARD_OUTPUT
-    write = writers.writer_for(output) if output and not prints_rows else writers.write_jsonl
+    write = writers.writer_for(Path(output)) if output and not prints_rows else writers.write_jsonl
     if tensor and all_tensors:
         raise InvalidArgument("cannot go with --all-tensors", "--tensor")
     sides = _numbers("--size", size and size.replace("x", ","), _positive, most=2)
@@ -103,7 +108,8 @@ def run(
     )
     set_size(at_most(threads))
     loaded = load_model(model, algorithm, rounding)
-    files = sources.find_inputs(inputs, loaded.inputs)
+    storage = storage_options(storage_option)
+    files = sources.find_inputs(inputs, loaded.inputs, split, storage)
     names = outline.every_tensor(loaded) if all_tensors else tensor or list(loaded.outputs)
     scorer = Scorer(loaded, names, with_inputs=all_tensors)
     lone_input = next(iter(loaded.inputs)) if len(loaded.inputs) == 1 else None
@@ -118,8 +124,8 @@ def run(
         elif prints_rows:
             write(results, sys.stdout.buffer)
         else:
-            read = [model, *(given.path for given in files)]
-            with finished_file(output, compression_for(output), read) as sink:
+            read = [*find_files(model), *(given.path for given in files)]
+            with output_file(output, compression_for(output), read, storage) as sink:
                 write(results, sink)
     if not output:
         models.print_summary(summary)

@@ -9,7 +9,7 @@ from rich import box, progress
 from rich.console import Console
 from rich.table import Table
 
-from opserve_kernels.records.tfrecord.read import find_files
+from opserve_kernels.records.files.sources import Found
 from opserve_schema.records.tfrecord import Conversion, FeatureStats, Report
 from opserve_schema.tensors import wire
 from opserve_schema.tensors.dtypes import ceil_div
@@ -28,11 +28,11 @@ def progress_bar(*columns: progress.ProgressColumn, hidden: bool = False) -> pro
 
 
 @contextmanager
-def progress_over(files: list[str]) -> Iterator[Callable[[int], None]]:
+def progress_over(files: Found, hidden: bool = False) -> Iterator[Callable[[int], None]]:
     """A bar over the files' bytes."""
-    total = sum(path.stat().st_size for path in find_files(files))
+    total = files.size
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TimeRemainingColumn()
-    with progress_bar(*columns) as bar:
+    with progress_bar(*columns, hidden=hidden) as bar:
         task = bar.add_task("", total=total or None)
         # A conversion may read its files twice.
         yield lambda size: bar.update(task, completed=(bar.tasks[0].completed + size) % (total + 1))

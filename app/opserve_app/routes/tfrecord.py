@@ -11,8 +11,11 @@ from starlette.responses import Response
 from opserve_app.http.body import disk_errors, spool, temporary_file
 from opserve_app.http.openapi import Route
 from opserve_app.http.replies import IntegerQuery, Streamed, job_of, respond
-from opserve_kernels.records.tfrecord.convert import Converter
+from opserve_kernels.records.convert import write_stream
+from opserve_kernels.records.files.file import OpenFile
+from opserve_kernels.records.selection import Selection
 from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord
+from opserve_kernels.records.tfrecord.read import RecordFiles
 from opserve_schema import budget
 from opserve_schema.model import field, model, read
 from opserve_schema.records import tfrecord
@@ -24,6 +27,8 @@ _MEDIA_TYPES = {
     "arrow": "application/vnd.apache.arrow.stream",
     "parquet": "application/vnd.apache.parquet",
     "records": "text/plain",
+    "feather": "application/vnd.apache.arrow.file",
+    "tfrecord": "application/octet-stream",
 }
 
 
@@ -39,10 +44,22 @@ class ConvertQuery(InspectQuery):
     feature: list[str] | None = field("One key to keep, verbatim. May be repeated.", default=None)
     offset: NonNegativeInt = field("Records to skip.", default=0)
     limit: NonNegativeInt | None = field("The most records to return.", default=None)
+    flatten: bool = field("Scalar and string columns, where the values allow.", default=False)
+    sample: float = field("The share of records to keep.", default=1)
+    seed: NonNegativeInt = field("Decides which ones.", default=0)
 
     def options(self) -> ConvertOptions:
         keys = [*(self.features.split(",") if self.features else []), *(self.feature or [])]
-        return ConvertOptions(self.format, keys or None, self.offset, self.limit, self.salvage)
+        return ConvertOptions(
+            self.format,
+            keys or None,
+            self.offset,
+            self.limit,
+            self.salvage,
+            self.flatten,
+            self.sample,
+            self.seed,
+        )
 
 
 async def inspect(request: Request) -> Response:
@@ -61,7 +78,7 @@ async def inspect(request: Request) -> Response:
 
 
 async def convert(request: Request) -> Response:
-    """A file as JSONL, Arrow, Parquet or raw records.
+    """A file as JSONL, Arrow, Parquet, TFRecord or raw records.
 
     The headers Opserve-Records and Opserve-Dropped-Bytes count what was written and left out.
     """
@@ -78,8 +95,8 @@ async def convert(request: Request) -> Response:
                 budget.check("max_decompressed_bytes", output.tell(), "bytes of output")
                 job.hold_disk(uploaded + output.tell())
 
-            converter = Converter(upload, options, query.int64 == "string", progress=check_size)
-            conversion = converter.write(output)
+            source = RecordFiles([OpenFile.of(upload)], options.salvage, check_size)
+            conversion = write_stream(Selection(source, options), output, query.int64 == "string")
             output.flush()
             check_size()
         return output, conversion

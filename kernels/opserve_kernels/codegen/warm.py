@@ -17,7 +17,11 @@ from opserve_schema.tensors.json_writer import print_array
 
 _MOST_COMPILERS = 4
 _COMMON, _RARE = "common", "rare"
-_RARE_FOLDERS = ("opserve_kernels.ops.integer", "opserve_kernels.formats")
+_RARE_FOLDERS = (
+    "opserve_kernels.ops.integer",
+    "opserve_kernels.formats",
+    "opserve_kernels.records.tables",
+)
 
 
 def _tier(kernel: jit.Compilable, dtype: DType | None) -> str:

@@ -13,6 +13,7 @@ from opserve_kernels.formats.scope import ImportedNode
 from opserve_kernels.graphs.graph import Graph
 from opserve_kernels.graphs.output_types import output_types
 from opserve_kernels.graphs.profile import Profile, measure
+from opserve_kernels.graphs.rows import run_on_columns
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.prepared import MOST_PLANS
 from opserve_schema.errors import InvalidArgument, brief, did_you_mean, not_one_of, within
@@ -72,6 +73,13 @@ class Model:
             self._read(inputs), Sources(), self._plans, at_most(threads)
         )
         return {name: values[self._definition.reference(name)] for name in names}
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """For `map_batches`: the columns named like inputs give way to the outputs.
+
+        Flat rows get the input's shape, and any number of them suits a fixed batch size.
+        """
+        return run_on_columns(self.run, self.inputs, batch)
 
     def profile(
         self, inputs: Inputs, outputs: Sequence[str] | None = None, *, threads: int | None = None

@@ -1,17 +1,18 @@
-"""Decodes images with Pillow, which lets go of the GIL while it does."""
+"""Decodes images with Pillow and simplejpeg, which let go of the GIL while they do."""
 
 import functools
 import io
 import re
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from opserve_host.memory import aligned_empty, check_fits
 from opserve_kernels.codegen.jit import no_fork
+from opserve_kernels.ops.stretching import stretched
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss, InvalidArgument, TooLarge, brief, within
 from opserve_schema.ops.images import DecodeImage
@@ -19,7 +20,8 @@ from opserve_schema.tensors.dtypes import Array
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF")  # Pillow has more, some of which run programs
 SIGNATURE = re.compile(rb"\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|GIF8[79]a", re.DOTALL)
-_JPEG_SCAN = b"\xff\xda"
+_JPEG, _JPEG_SCAN = b"\xff\xd8\xff", b"\xff\xda"
+_MOST_PLAIN_SIDE = 8192  # which keeps below the size at which Pillow suspects a bomb
 _ORIENTATION = 0x0112
 # By EXIF's orientation. Pillow's `exif_transpose` also rewrites the tags, and fails on odd ones.
 _TURNS = {
@@ -34,8 +36,7 @@ def decode_image(op: DecodeImage) -> Array:
     batch = np.empty((0, *(op.size or (0, 0)), op.channels), np.uint8)
     for index, file in enumerate(op.input):
         with within("input", index):
-            with budget.scratch(), _pillow(file):
-                pixels = _decode(file, op)
+            pixels = decode_one(file, op)
             if index and pixels.shape != batch.shape[1:]:
                 raise InvalidArgument(
                     f"is {list(pixels.shape[:2])}, but the first image is "
@@ -49,17 +50,45 @@ def decode_image(op: DecodeImage) -> Array:
     return batch
 
 
+def decode_one(file: bytes, op: DecodeImage) -> Array:
+    with budget.scratch():
+        if (pixels := _decode_plain_jpeg(file, op)) is not None:
+            return pixels
+        with _pillow(file):
+            return _decode(file, op)
+
+
+def _decode_plain_jpeg(file: bytes, op: DecodeImage) -> Array | None:
+    """The usual case in training, to Pillow's very pixels in half its time. None for any other."""
+    if not file.startswith(_JPEG) or op.channels != 3 or op.upright or op.fit == "crop":
+        return None
+    with no_fork:
+        import simplejpeg
+    with suppress(ValueError, KeyError):  # Pillow forgives more, and names the rest
+        *sides, colours, _ = simplejpeg.decode_jpeg_header(file)
+        if colours in ("YCbCr", "Gray") and max(*sides, *(op.size or ())) <= _MOST_PLAIN_SIDE:
+            _charge(file, sides, op, is_jpeg=True)
+            if not op.size:
+                return np.asarray(simplejpeg.decode_jpeg(file, "RGB"))
+            return stretched(simplejpeg.decode_jpeg(file, "RGBX"), *op.size)
+    return None
+
+
+def _charge(file: bytes, sides: Sequence[int], op: DecodeImage, is_jpeg: bool) -> None:
+    height, width = op.size or (0, 0)
+    # Resizing goes through an image of the old height and the new width.
+    for shape in (sides, (max(height, *sides), width)):
+        budget.spend_on(shape, _BYTES_PER_PIXEL)
+        check_fits(budget.elements(shape) * _BYTES_PER_PIXEL)
+    if is_jpeg and budget.current():  # each scan, of a few bytes, passes over all pixels
+        budget.spend(work=file.count(_JPEG_SCAN) * budget.work_on(sides))
+
+
 def _decode(file: bytes, op: DecodeImage) -> Array:
     from PIL import Image, ImageOps
 
     image = _read_header(file)
-    height, width = op.size or (0, 0)
-    # Resizing goes through an image of the old height and the new width.
-    for shape in (image.size, (max(height, *image.size), width)):
-        budget.spend_on(shape, _BYTES_PER_PIXEL)
-        check_fits(budget.elements(shape) * _BYTES_PER_PIXEL)
-    if image.format in ("JPEG", "MPO"):  # each scan, of a few bytes, passes over all pixels
-        budget.spend(work=file.count(_JPEG_SCAN) * budget.work_on(image.size))
+    _charge(file, image.size, op, is_jpeg=image.format in ("JPEG", "MPO"))
     if op.upright and (turn := _TURNS.get(image.getexif().get(_ORIENTATION))):
         image = image.transpose(Image.Transpose[turn])
     if op.channels != 4:
@@ -70,7 +99,7 @@ def _decode(file: bytes, op: DecodeImage) -> Array:
         image = image.convert(_MODES[op.channels])
     if op.size:
         resize: Any = ImageOps.fit if op.fit == "crop" else Image.Image.resize
-        image = resize(image, (width, height), Image.Resampling.BILINEAR)
+        image = resize(image, op.size[::-1], Image.Resampling.BILINEAR)
     return np.asarray(image).reshape(image.height, image.width, op.channels)
 
 

@@ -3,7 +3,6 @@
 import zlib
 from collections.abc import Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from tokenize import TokenError
 from typing import NamedTuple
 from zipfile import BadZipFile
@@ -11,8 +10,10 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.lib.npyio import NpzFile
 
+from opserve_kernels.graphs.rows import fixed_rows
+from opserve_kernels.records.files.file import File
 from opserve_kernels.scoring import images
-from opserve_kernels.scoring.batches import Batch, Column, Feeding, Job, Types, blaming, fixed_rows
+from opserve_kernels.scoring.batches import Batch, Column, Feeding, Job, Types, blaming
 from opserve_schema.errors import DataLoss, InvalidArgument, brief, not_one_of, within
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import as_array
@@ -24,7 +25,7 @@ _DAMAGE = (ValueError, EOFError, OverflowError, MemoryError, TokenError, BadZipF
 class Given(NamedTuple):
     """A file, and the input that it was given for, if any."""
 
-    path: Path
+    path: File
     input: str | None
 
 
@@ -43,16 +44,16 @@ def array_jobs(files: list[Given], types: Types, feeding: Feeding) -> Iterator[J
         yield from _jobs(str(path), arrays, types, feeding, index, len(files))
 
 
-def _is_npz(path: Path) -> bool:
-    return path.suffix.lower() == ".npz"
+def _is_npz(path: File) -> bool:
+    return path.suffix == ".npz"
 
 
-def _load(path: Path) -> dict[str, Array]:
+def _load(path: File) -> dict[str, Array]:
     """A `.npy` is mapped, so it is read as it is needed. Neither kind may hold a pickle."""
     try:
         if not _is_npz(path):
-            return {path.stem: np.asarray(np.lib.format.open_memmap(path, "r"))}
-        with path.open("rb") as file, NpzFile(file) as archive:
+            return {path.base.stem: np.asarray(np.lib.format.open_memmap(path.on_disk().path, "r"))}
+        with path.open() as file, NpzFile(file) as archive:
             return {key: np.asarray(array) for key, array in archive.items()}
     except _DAMAGE as error:
         raise DataLoss(f"cannot be read as NumPy's {path.suffix}: {error}", str(path)) from None
@@ -62,7 +63,7 @@ def _together(
     files: list[Given], keys: Mapping[str, str], types: Types, feeding: Feeding
 ) -> dict[str, Array]:
     """Each file serves the input that it was given for or is named after, or else the next one."""
-    names = [name or (path.stem if path.stem in types else None) for path, name in files]
+    names = [name or (path.base.stem if path.base.stem in types else None) for path, name in files]
     unclaimed = [name for name in types if name not in names]
     if len(files) != len(types) or len(unclaimed) != names.count(None):
         raise InvalidArgument(
@@ -74,13 +75,13 @@ def _together(
         name = unclaimed.pop(0) if claimed is None else claimed
         if claimed is None:
             feeding.note(f"{brief(name)} takes {path}, by its place")
-        if path.suffix.lower() in images.SUFFIXES:
+        if path.suffix in images.SUFFIXES:
             feed = images.ImageFeed(name, types[name], feeding)
             arrays[keys[name]] = feed.read([path])
             decoders.append(feed.pixels)
             continue
         found = _load(path)
-        with blaming(path):
+        with blaming(path.name):
             arrays[keys[name]] = _pick(found, next(iter(found)) if len(found) == 1 else keys[name])
     feeding.images.refuse_unless_decoding(decoders)
     return arrays

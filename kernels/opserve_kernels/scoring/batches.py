@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from opserve_kernels.graphs.rows import fixed_rows
 from opserve_kernels.scoring.pixels import ImageOptions
 from opserve_schema.errors import InvalidArgument, OpserveError
 from opserve_schema.saved import TensorType
@@ -57,11 +58,6 @@ class Feeding:
     note: Callable[[str], None] = lambda text: None
     """Is told each choice that was made for the user."""
     progress: Callable[[str, float], None] = lambda label, share: None
-
-
-def fixed_rows(types: Iterable[TensorType]) -> int | None:
-    """The batch size that a model was exported with, if that is not free."""
-    return next((kind.shape[0] for kind in types if kind.shape and kind.shape[0]), None)
 
 
 def batch_size_for(types: Iterable[TensorType], asked: int | None) -> int:

@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
+from opserve_kernels.records.files.file import File
 from opserve_kernels.scoring.batches import Batch, Feeding, Job, Types, batch_size_for
 from opserve_kernels.scoring.pixels import Pixels
 from opserve_schema.errors import InvalidArgument, brief
@@ -25,12 +25,12 @@ class ImageFeed:
         if self.pixels:
             feeding.note(f"{brief(name)} takes {self.pixels}")
 
-    def read(self, paths: list[Path]) -> Array:
-        files = np.fromiter(map(Path.read_bytes, paths), BYTES, len(paths))
+    def read(self, paths: list[File]) -> Array:
+        files = np.fromiter((path.read_bytes() for path in paths), BYTES, len(paths))
         return self.pixels(files, lambda row: str(paths[row])) if self.pixels else files
 
 
-def image_jobs(paths: list[Path], types: Types, feeding: Feeding) -> Iterator[Job]:
+def image_jobs(paths: list[File], types: Types, feeding: Feeding) -> Iterator[Job]:
     """For a model with one input."""
     for option, given in (("--keep", feeding.keep), ("--feature", feeding.features)):
         if given:
@@ -39,8 +39,8 @@ def image_jobs(paths: list[Path], types: Types, feeding: Feeding) -> Iterator[Jo
     feed = ImageFeed(name, kind, feeding)
     feeding.images.refuse_unless_decoding([feed.pixels])
 
-    def batch(files: list[Path], share_done: float) -> Batch:
-        names = [os.fsencode(path).decode(errors="backslashreplace") for path in files]
+    def batch(files: list[File], share_done: float) -> Batch:
+        names = [os.fsencode(path.name).decode(errors="backslashreplace") for path in files]
         inputs = {name: feed.read(files)}
         return Batch(len(files), inputs, {"file": np.array(names)}, names.__getitem__, share_done)
 

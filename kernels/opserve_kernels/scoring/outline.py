@@ -7,6 +7,7 @@ from opserve_kernels.formats.definition import Definition
 from opserve_kernels.formats.files import _READERS, read_model
 from opserve_kernels.graphs.model import Model
 from opserve_kernels.graphs.references import references_of
+from opserve_kernels.records.files.file import File
 from opserve_kernels.records.tfrecord.compression import HEAD_BYTES, compression_of
 from opserve_kernels.records.tfrecord.frames import starts_with_header
 from opserve_schema.errors import InvalidArgument
@@ -32,17 +33,17 @@ class Outline:
     unsupported: list[str]
 
 
-def is_model(path: Path) -> bool:
+def is_model(path: File) -> bool:
     """A TFRecord file may have any name, so the suffix alone does not decide."""
-    if path.suffix.lower() not in _READERS or not path.is_file():
+    if path.suffix not in _READERS or not path.size:
         return False
-    with path.open("rb") as file:
+    with path.open() as file:
         head = file.read(HEAD_BYTES)
     return not starts_with_header(head) and compression_of(head) == "none"
 
 
-def outline(path: Path) -> Outline:
-    definition = read_model(path)
+def outline(path: File) -> Outline:
+    definition = read_model(Path(path.path))
     outputs = {name: definition.declared.get(name) for name in definition.outputs}
     problems = list(definition.unsupported)
     if not problems:

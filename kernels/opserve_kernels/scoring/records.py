@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from functools import partial
 from itertools import chain
-from pathlib import Path
 
 import numpy as np
 
 from opserve_kernels.records.examples.keys import KeyTable
 from opserve_kernels.records.examples.parse import Parser
 from opserve_kernels.records.examples.scan import Columns, Records
+from opserve_kernels.records.files.sources import Found
 from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord
-from opserve_kernels.records.tfrecord.read import DataSet, _regroup
+from opserve_kernels.records.tfrecord.read import RecordFiles, regroup
 from opserve_kernels.scoring.batches import (
     Batch,
     Column,
@@ -24,14 +24,14 @@ from opserve_kernels.scoring.batches import (
 from opserve_kernels.scoring.features import FeatureFeed
 from opserve_schema.errors import DataLoss, InvalidArgument, brief, did_you_mean
 from opserve_schema.ops.examples import ParseExamples
-from opserve_schema.records.features import Ragged
+from opserve_schema.records.parsed import Ragged
 
 
 class _Meter:
     """Files are read far ahead of the model, so progress is reckoned in records."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._total = sum(path.stat().st_size for path in paths)
+    def __init__(self, files: Found) -> None:
+        self._total = files.size
         self._bytes = self._records = 0
 
     def read(self, size: int) -> None:
@@ -50,13 +50,13 @@ class _Meter:
 
 
 def record_jobs(
-    paths: list[Path], types: Types, feeding: Feeding, parses_records: bool
+    files: Found, types: Types, feeding: Feeding, parses_records: bool
 ) -> Iterator[Job]:
     """With `parses_records`, the model has one input, and that takes records whole."""
-    meter = _Meter(paths)
-    data_set = DataSet(paths, feeding.salvage, meter.read)
-    if feeding.keep and not data_set.rereadable:
-        raise InvalidArgument("reads the records twice, so they cannot come from a pipe", "--keep")
+    if feeding.keep:  # which reads them twice
+        files[:] = [file.rereadable() for file in files]
+    meter = _Meter(files)
+    data_set = RecordFiles(files, feeding.salvage, meter.read)
     blocks = map(meter.counted, data_set)
     if (first := next(blocks, None)) is None:
         raise InvalidArgument("; ".join(["the files hold no records", *data_set.damage]))
@@ -65,7 +65,7 @@ def record_jobs(
     kinds = [feed.kind for feed in feeds.values()] or types.values()
     size = batch_size_for(kinds, feeding.batch_size)
     table = KeyTable(feed.key for feed in feeds.values())
-    keeper = _keeper(paths, feeding) if feeding.keep else None
+    keeper = _keeper(files, feeding) if feeding.keep else None
 
     def batch(records: Records, share_done: float) -> Batch:
         if parses_records:
@@ -78,7 +78,7 @@ def record_jobs(
         return Batch(len(records), inputs, kept, records.name, share_done)
 
     done = 0
-    for records in _regroup(chain([first], blocks), size):
+    for records in regroup(chain([first], blocks), size):
         done += len(records)
         yield partial(batch, records, meter.share_of(done))
     for place in data_set.damage:
@@ -90,15 +90,15 @@ def _feeds(record: Records, types: Types, feeding: Feeding) -> dict[str, Feature
     return {name: FeatureFeed(name, kind, columns, feeding) for name, kind in types.items()}
 
 
-def _keeper(paths: list[Path], feeding: Feeding) -> Parser:
+def _keeper(files: Found, feeding: Feeding) -> Parser:
     """A column's type must suit every record, so all are read before the first is scored."""
-    meter = _Meter(paths)
+    meter = _Meter(files)
 
     def progress(size: int) -> None:
         meter.read(size)
         feeding.progress("finding the types to keep", meter.share_read)
 
-    report = inspect_tfrecord(paths, salvage=feeding.salvage, progress=progress)
+    report = inspect_tfrecord(files, salvage=feeding.salvage, progress=progress)
     if report.kind == "other":
         raise DataLoss(report.notes[-1])
     specs = report.spec.features

@@ -11,7 +11,8 @@ import numpy as np
 from opserve_kernels.codegen import threads
 from opserve_kernels.graphs.model import Model
 from opserve_kernels.graphs.profile import Profile
-from opserve_kernels.scoring.batches import Batch, Column, Job, fixed_rows
+from opserve_kernels.graphs.rows import fixed_rows
+from opserve_kernels.scoring.batches import Batch, Column, Job
 from opserve_schema.errors import InvalidArgument, OpserveError, brief
 from opserve_schema.tensors.dtypes import BYTES, Array
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from opserve_kernels.formats.definition import Definition
-from opserve_kernels.records.tfrecord.read import find_files
+from opserve_kernels.records.files.remote import StorageOptions
+from opserve_kernels.records.files.sources import Found, find_files
 from opserve_kernels.scoring import arrays, images
 from opserve_kernels.scoring.arrays import Given
 from opserve_kernels.scoring.batches import Feeding, Job, Types
@@ -17,24 +18,30 @@ _ARRAYS, _IMAGES, _RECORDS = "arrays", "images", "TFRecord files"
 _KINDS = dict.fromkeys(arrays.SUFFIXES, _ARRAYS) | dict.fromkeys(images.SUFFIXES, _IMAGES)
 
 
-def find_inputs(arguments: Sequence[str], types: Types) -> list[Given]:
+def find_inputs(
+    arguments: Sequence[str], types: Types, split: str | None, options: StorageOptions
+) -> list[Given]:
     """Each argument is a path or a glob, which may follow an input's name and `=`."""
-    found = []
+    patterns: dict[str | None, list[str]] = {}
     for argument in arguments:
         names = [name for name in types if argument.startswith(f"{name}=")]
         name = max(names, key=len) if names and not Path(argument).exists() else None
         pattern = argument if name is None else argument.removeprefix(f"{name}=")
-        found += [Given(path, name) for path in find_files(pattern)]
-    return found
+        patterns.setdefault(name, []).append(pattern)
+    return [
+        Given(file, name)
+        for name, each in patterns.items()
+        for file in find_files(each, split, options)
+    ]
 
 
 def jobs_for(files: list[Given], definition: Definition, feeding: Feeding) -> Iterator[Job]:
-    types, paths = definition.inputs, [given.path for given in files]
+    types, paths = definition.inputs, Found(given.path for given in files)
     if not types:
         raise InvalidArgument("the model has no inputs to give the files to")
     for name in feeding.features.keys() - types.keys():
         raise not_one_of(name, types, "--feature")
-    kinds = {_KINDS.get(path.suffix.lower(), _RECORDS): path for path in reversed(paths)}
+    kinds = {_KINDS.get(path.suffix, _RECORDS): path for path in reversed(paths)}
     if len(kinds) > 1 and (_RECORDS in kinds or len(types) == 1):
         mixed = " and ".join(f"{kind} ({path})" for kind, path in sorted(kinds.items()))
         raise InvalidArgument(f"{mixed} cannot go in one run")

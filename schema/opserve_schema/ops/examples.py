@@ -1,6 +1,6 @@
 """The ops on serialized tf.train.Example and SequenceExample records."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import chain
 from typing import Annotated, Any, ClassVar
@@ -13,14 +13,12 @@ from opserve_schema.ops.operands import Role, read_records
 from opserve_schema.records.features import (
     Feature,
     Key,
-    Padded,
-    Ragged,
-    Sparse,
     most_values,
     read_key,
     read_kind,
     read_spec,
 )
+from opserve_schema.records.parsed import Padded, Ragged, Rows, Sparse
 from opserve_schema.records.rows import Row, each_feature, print_rows, read_rows
 from opserve_schema.tensors import forms
 from opserve_schema.tensors.dtypes import (
@@ -103,11 +101,36 @@ _RECORDS = "Serialized Examples or SequenceExamples."
 
 
 @dataclass(frozen=True)
-class Batch:
-    """For each key, an array, `Padded`, `Sparse` or `Ragged`, according to its spec."""
+class Batch(Rows):
+    """For each key, an array, `Padded`, `Sparse` or `Ragged`, according to its spec.
+
+    `batch[key]` is one of those, and `batch[index]` is a record's dict by key.
+    """
 
     features: dict[str, _Parsed]
     feature_lists: dict[str, _Parsed]
+
+    def _columns(self) -> dict[str, Any]:
+        for key in self.features.keys() & self.feature_lists.keys():
+            raise InvalidArgument(
+                f"{brief(key)} is a feature and a feature list; take it from those"
+            )
+        return self.features | self.feature_lists
+
+    def __len__(self) -> int:
+        return len(next(chain(self.features.values(), self.feature_lists.values()), ()))
+
+    def __getitem__(self, index: int | slice | str | bytes) -> Any:
+        if isinstance(index, str | bytes):
+            return self._columns()[index]  # type: ignore[index]
+        return super().__getitem__(index)
+
+    def _row(self, index: int) -> dict[str, Any]:
+        return {key: column[index] for key, column in self._columns().items()}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        keys = list(columns := self._columns())
+        return (dict(zip(keys, row, strict=True)) for row in zip(*columns.values(), strict=True))
 
 
 @frozen_model

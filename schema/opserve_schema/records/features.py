@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
@@ -15,7 +15,6 @@ from opserve_schema.model import (
     DTypeField,
     Flag,
     Ints,
-    Output,
     field,
     field_names,
     model,
@@ -24,6 +23,7 @@ from opserve_schema.model import (
     source_reader,
 )
 from opserve_schema.ops.arrays import fill_unknown, read_open_shape
+from opserve_schema.ops.images import CHANNELS
 from opserve_schema.tensors import dtypes, forms
 from opserve_schema.tensors.dtypes import BY_NAME, BYTES, NAMES, Array, DType, Shape, is_big_endian
 from opserve_schema.tensors.tensor import (
@@ -64,6 +64,10 @@ def _one_or_list(given: Any) -> Sequence[Any]:
 
 def _shape_or_size(read_value: Callable[[Any], Shape]) -> Any:
     return reader(lambda given: read_value(_one_or_list(given)), list[int])
+
+
+def _read_open(given: Any) -> Shape:
+    return read_shape(given, minimum=-1)
 
 
 Kind = Annotated[Converted[Any, DType], reader(read_kind, forms.KindName)]
@@ -134,8 +138,8 @@ class FixedLenFeature(Feature):
 
     type_name = "fixed_len"
 
-    shape: Annotated[Converted[int | Ints, Shape], _shape_or_size(read_open_shape)] = field(
-        "Of one record's values. With `decode`, one size may be -1."
+    shape: Annotated[Converted[int | Ints, Shape], _shape_or_size(_read_open)] = field(
+        "Of one record's values. With `decode`, one size may be -1, or both sides of an image."
     )
     dtype: Annotated[Converted[Any, DType], reader(lambda given: given, forms.DTypeName)] = field(
         "int64, float32 or bytes; with `decode`, any."
@@ -156,6 +160,11 @@ class FixedLenFeature(Feature):
             raise InvalidArgument("needs decode raw or base64", "byte_order")
         with within("dtype"):
             self.dtype = (dtypes.read_dtype if self.decode else read_kind)(self.dtype)
+        if self.decode == "image":
+            self._check_image()
+        else:
+            with within("shape"):
+                read_open_shape(self.shape)
         if not self.decode:
             if -1 in self.shape:
                 raise InvalidArgument("-1 needs decode; use ragged for a varying count", "shape")
@@ -167,6 +176,12 @@ class FixedLenFeature(Feature):
                 f"has {default.size} values, but must be a scalar or fill {list(self.shape)}",
                 "default_value",
             )
+
+    def _check_image(self) -> None:
+        if self.dtype != np.uint8:
+            raise InvalidArgument("must be uint8 for decode image", "dtype")
+        if len(self.shape) != 3 or self.shape[2] not in CHANNELS or 0 in self.shape:
+            raise InvalidArgument("must be [height, width, 1, 3 or 4] for decode image", "shape")
 
 
 @model
@@ -266,7 +281,7 @@ class SparseFeature(Feature):
 def most_values(spec: Feature) -> int | None:
     """The values and words that a record may give beyond those it holds. None for no bound."""
     match spec:
-        case FixedLenFeature() if spec.decode != "tensor" and -1 not in spec.shape:
+        case FixedLenFeature() if spec.decode not in ("tensor", "image") and -1 not in spec.shape:
             default = 0 if spec.default_value is None else dtypes.content_size(spec.default_value)
             return budget.elements(spec.shape) * (1 + default // 8)
         case VarLenFeature() | RaggedFeature(partitions=(), value_key=None):
@@ -315,31 +330,5 @@ def _read_json_spec(fields: dict[str, Any], sources: Sources, in_list: bool) -> 
         raise
 
 
-@dataclass(frozen=True)
-class Padded:
-    """`values` is `[batch, steps, *shape]`, and `lengths` counts each record's own steps."""
-
-    values: Output
-    lengths: Output
-
-
-@dataclass(frozen=True)
-class Sparse:
-    """The parts of a `tf.SparseTensor`."""
-
-    indices: Output
-    values: Output
-    dense_shape: Output
-
-
-@dataclass(frozen=True)
-class Ragged:
-    """The parts of a `tf.RaggedTensor`. `row_splits` has the outermost first."""
-
-    values: Output
-    row_splits: list[Output]
-
-
-Parsed: TypeAlias = Array | Padded | Sparse | Ragged
 Section: TypeAlias = Literal["features", "feature_lists"]
 SECTIONS: tuple[Section, Section] = ("features", "feature_lists")

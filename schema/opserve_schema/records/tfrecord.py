@@ -1,6 +1,7 @@
 """The options and reports of the operations on TFRecord files."""
 
 import os
+import re
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -18,7 +19,8 @@ from opserve_schema.tensors.tensor import as_whole
 from opserve_schema.tensors.values import read_bytes
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Format: TypeAlias = Literal["jsonl", "arrow", "parquet", "records"]
+Format: TypeAlias = Literal["jsonl", "arrow", "feather", "parquet", "records", "tfrecord"]
+TABLE_FORMATS = ("arrow", "feather", "parquet")
 Compression: TypeAlias = Literal["none", "gzip", "zlib"]
 FoundCompression: TypeAlias = Literal[Compression, "deflate", "snappy"]
 RECORDS_HEADER = "Opserve-Records"
@@ -27,11 +29,14 @@ DROPPED_HEADER = "Opserve-Dropped-Bytes"
 
 _FORMATS: dict[str, Format] = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".arrow": "arrow", ".arrows": "arrow",
-    ".parquet": "parquet", ".records": "records",
+    ".parquet": "parquet", ".records": "records", ".feather": "feather", ".tfrecord": "tfrecord",
+    ".tfrecords": "tfrecord", ".tfrec": "tfrecord",
 }  # fmt: skip
 COMPRESSION_BY_SUFFIX: dict[str, Compression] = {
     ".gz": "gzip", ".gzip": "gzip", ".zz": "zlib", ".zlib": "zlib",
 }  # fmt: skip
+SHARDED = re.compile(r"(.*)@([1-9]\d{0,4})((?:\.\w+)*)", re.DOTALL)
+"""A name, the number of its shards, and any suffix."""
 WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "zlib": zlib.MAX_WBITS, "deflate": -zlib.MAX_WBITS}
 _Count = Annotated[int, Field(strict=True, ge=0), BeforeValidator(as_whole)]
 # `?int64=string` turns integers that JavaScript would round into strings.
@@ -45,8 +50,13 @@ class ConvertOptions:
     offset: _Count = field("Records to skip.", default=0)
     limit: _Count | None = field("The most records to write.", default=None)
     salvage: Flag = field("Keep the records before any damage.", default=False)
+    flatten: Flag = field("Scalar and string columns, where the values allow.", default=False)
+    sample: Annotated[float, Field(ge=0, le=1)] = field("The share of records to keep.", default=1)
+    seed: _Count = field("Decides which ones.", default=0)
 
     def __post_init__(self) -> None:
+        if self.flatten and self.format not in TABLE_FORMATS:
+            raise InvalidArgument(f"needs the format {' or '.join(TABLE_FORMATS)}", "flatten")
         if self.format == "records" and self.features is not None:
             raise InvalidArgument(
                 "cannot go with format records, which copies them whole", "features"
@@ -117,12 +127,33 @@ class Report:
     notes: list[str]
 
 
+def unsharded(name: PathLike) -> str:
+    return SHARDED.sub(r"\1\3", text) if SHARDED.fullmatch(text := os.fspath(name)) else text
+
+
+def shard_names(name: str) -> list[str]:
+    """`out@2` is `out-00000-of-00002` and `out-00001-of-00002`. Any other name is itself."""
+    if not (match := SHARDED.fullmatch(name)):
+        return [name]
+    prefix, count, suffix = match.groups()
+    return [f"{prefix}-{at:05}-of-{int(count):05}{suffix}" for at in range(int(count))]
+
+
+def named_format(name: PathLike) -> Format | None:
+    path = Path(unsharded(name).lower())
+    return _FORMATS.get(Path(path.stem if path.suffix in COMPRESSION_BY_SUFFIX else path).suffix)
+
+
 def format_for(output: PathLike, format: Format | None) -> Format:
     """The format that was asked for, or else the one that the output's suffix names."""
-    name = Path(os.fspath(output).lower())
-    chosen = format or _FORMATS.get(name.suffix)
-    if name.suffix in COMPRESSION_BY_SUFFIX:
-        chosen = chosen or _FORMATS.get(Path(name.stem).suffix)
+    chosen = format or named_format(output)
+    if chosen == "records" and named_format(output) == "tfrecord":
+        advice = "leave the format out for a TFRecord file"
+        warnings.warn(f"the format records writes base64 text; {advice}", stacklevel=3)
+    if not format and SHARDED.fullmatch(os.fspath(output)):
+        if chosen not in (None, "tfrecord"):
+            raise InvalidArgument("only TFRecord files are written in shards", "output")
+        return "tfrecord"
     if chosen is None:
         raise InvalidArgument(
             f"is required, as {os.fspath(output)!r} ends in none of {', '.join(_FORMATS)}", "format"

@@ -42,7 +42,7 @@ Reference = TypedDict("Reference", {"from": str})
 TensorForm = TypeAliasType("TensorForm", TensorObject | Data | Reference)
 PaddingName = Literal["SAME", "VALID", "EXPLICIT"]
 KindName = Literal["int64", "float32", "bytes"]
-Decoding = Literal["raw", "base64", "tensor"]
+Decoding = Literal["raw", "base64", "tensor", "image"]
 ByteOrder = Literal["little", "big"]
 PartitionName = Literal[
     "row_lengths", "row_splits", "row_starts", "row_limits", "value_rowids", "uniform_row_length"

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from opserve_kernels.ops.images import SIGNATURE
 from opserve_kernels.records.examples import protobuf
 from opserve_kernels.records.examples.source import Source
 from opserve_kernels.records.spans import Spans
@@ -31,7 +32,6 @@ _DATA_TYPES = {
 }  # fmt: skip
 _DTYPE, _SHAPE, _CONTENT = 1, 2, 4
 _DIM, _SIZE = 2, 1
-_SIGNATURES = (b"\x89PNG\r\n\x1a\n", b"\xff\xd8\xff")
 
 
 def decode_embedded(source: Source, spec: FixedLenFeature) -> Array:
@@ -44,7 +44,7 @@ def decode_embedded(source: Source, spec: FixedLenFeature) -> Array:
         try:
             arrays.append(array := _decode(value, spec, shape))
         except (InvalidArgument, DataLoss) as error:
-            picture = "; PNG and JPEG are not decoded" if value.startswith(_SIGNATURES) else ""
+            picture = "; decode image reads pictures" if SIGNATURE.match(value) else ""
             raise type(error)(f"{source.place(row)}: {error.reason}{picture}") from None
         shape = array.shape
         budget.spend_on(shape, 2 * spec.dtype.itemsize)  # this record's, and its part of the stack

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from opserve_kernels.records.examples.embedded import decode_embedded
 from opserve_kernels.records.examples.keys import Key, KeyTable
 from opserve_kernels.records.examples.partitions import partition
+from opserve_kernels.records.examples.pictures import decode_pictures
 from opserve_kernels.records.examples.scalars import parse_scalars
 from opserve_kernels.records.examples.scan import KIND_CODES, Columns, Records, row_splits
 from opserve_kernels.records.examples.source import Source
@@ -21,15 +23,12 @@ from opserve_schema.records.features import (
     Feature,
     FixedLenFeature,
     FixedLenSequenceFeature,
-    Padded,
-    Parsed,
-    Ragged,
     RaggedFeature,
-    Sparse,
     SparseFeature,
     VarLenFeature,
     int64,
 )
+from opserve_schema.records.parsed import Padded, Parsed, Ragged, Sparse
 from opserve_schema.tensors.dtypes import BYTES, NAMES, Array, DType, Shape
 
 
@@ -51,8 +50,14 @@ def has_feature(op: HasFeature) -> Array:
 class Parser:
     """Parses any number of batches by one set of specs."""
 
-    def __init__(self, op: ParseExamples) -> None:
+    def __init__(self, op: ParseExamples, threads: int = 1) -> None:
+        """`threads` decode images."""
         self._op = op
+        self._shapers: dict[type, Any] = _SHAPERS | {
+            FixedLenFeature: partial(_fixed_len, threads=threads)
+        }
+        self.has_open_shapes = any(-1 in getattr(s, "shape", ()) for s in op.features.values())
+        """Whether records that parse alone may not fit into one batch."""
         sections = enumerate((op.features, op.feature_lists))
         self._specs = {
             Key(name, bool(in_list)): spec
@@ -75,7 +80,7 @@ class Parser:
         results: tuple[dict[str, Any], ...] = ({}, {})
         for key, spec in self._specs.items():
             try:
-                results[key.in_list][key.name] = _SHAPERS[type(spec)](columns, key, spec)
+                results[key.in_list][key.name] = self._shapers[type(spec)](columns, key, spec)
             except OpserveError as error:
                 error.field = join_path(SECTIONS[key.in_list], key.name)
                 raise
@@ -103,7 +108,7 @@ def _expected(count: int, dtype: DType, shape: Shape) -> str:
     return f"{count} {NAMES[dtype]} value{'s' * (count != 1)} for shape {list(shape)}"
 
 
-def _fixed_len(columns: Columns, key: Key, spec: FixedLenFeature) -> Parsed:
+def _fixed_len(columns: Columns, key: Key, spec: FixedLenFeature, threads: int) -> Parsed:
     stored: tuple[DType, Shape] = (BYTES, ()) if spec.decode else (spec.dtype, spec.shape)
     source, default, size = (
         Source(columns, key, stored[0]),
@@ -116,7 +121,9 @@ def _fixed_len(columns: Columns, key: Key, spec: FixedLenFeature) -> Parsed:
     counts = source.counts if complete else source.counts[source.present]
     if not (right := counts == size).all():
         source.require(right, f"expected {_expected(size, *stored)}", source.present)
-    if spec.decode:
+    if spec.decode == "image":
+        values = decode_pictures(source, spec, threads)
+    elif spec.decode:
         values = decode_embedded(source, spec)
     else:
         budget.spend_on((len(counts), *spec.shape), 0)
@@ -195,7 +202,6 @@ def _sparse(columns: Columns, key: Key, spec: SparseFeature) -> Parsed:
 
 
 _SHAPERS: dict[type, Any] = {
-    FixedLenFeature: _fixed_len,
     FixedLenSequenceFeature: _fixed_len_sequence,
     VarLenFeature: _var_len,
     RaggedFeature: _ragged,

@@ -43,9 +43,9 @@ class Records:
     def __len__(self) -> int:
         return len(self.spans)
 
-    def __getitem__(self, rows: slice) -> "Records":
-        indices = range(len(self))[rows]
-        return Records(self.spans[rows], lambda index: self.name(indices[index]))
+    def __getitem__(self, rows: slice | Array) -> "Records":
+        indices = range(len(self))[rows] if isinstance(rows, slice) else rows
+        return Records(self.spans[rows], lambda index: self.name(int(indices[index])))
 
 
 class Cells(NamedTuple):

@@ -8,9 +8,24 @@ import struct
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 
-from opserve_kernels.codegen.jit import Bytes, IntsOut, kernel, outlined, wide
-from opserve_kernels.records.spans import byte, uint32, word
+from opserve_kernels.codegen.jit import (
+    Bytes,
+    BytesOut,
+    Ints,
+    IntsOut,
+    cpu_has,
+    helper,
+    kernel,
+    outlined,
+    primitive,
+    wide,
+)
+from opserve_kernels.records.spans import Spans, byte, copy_bytes, uint32, word
+from opserve_schema import budget
 from opserve_schema.tensors.dtypes import Array
 
 HEADER_BYTES, FRAME_BYTES = 12, 16
@@ -30,14 +45,29 @@ def _slicing_tables() -> Array:
 _TABLES = _slicing_tables()
 
 
+@helper
+def _by_tables(crc: int, bits: int) -> int:
+    bits, crc = bits ^ crc, 0
+    for index in range(8):
+        crc ^= byte(_TABLES, (7 - index) * 256 + (bits >> 8 * index & 0xFF))
+    return crc
+
+
+@primitive(types.int64(types.int64, types.int64))
+def _by_instruction(context: Any, builder: Any, crc: Any, bits: Any) -> Any:
+    kind = ir.FunctionType(crc.type, [crc.type] * 2)
+    step = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.sse42.crc32.64.64")
+    return builder.call(step, [crc, bits])
+
+
+_with_word = _by_instruction if cpu_has("crc32") else _by_tables
+
+
 @outlined
 def _masked_crc(data: Any, at: int, end: int) -> int:
     crc = 0xFFFFFFFF
     while at + 8 <= end:
-        bits, crc = word(data, at) ^ crc, 0
-        for index in range(8):
-            crc ^= byte(_TABLES, (7 - index) * 256 + (bits >> 8 * index & 0xFF))
-        at += 8
+        crc, at = _with_word(crc, word(data, at)), at + 8
     for index in range(at, end):
         crc = crc >> 8 ^ byte(_TABLES, (crc ^ byte(data, index)) & 0xFF)
     crc ^= 0xFFFFFFFF
@@ -57,9 +87,51 @@ def starts_with_header(data: bytes) -> bool:
     return checksum(data[:8]) == data[8:HEADER_BYTES]
 
 
+def header(size: int) -> bytes:
+    length = struct.pack("<Q", size)
+    return length + checksum(length)
+
+
 def frame(record: bytes) -> bytes:
-    length = struct.pack("<Q", len(record))
-    return b"".join([length, checksum(length), record, checksum(record)])
+    return b"".join([header(len(record)), record, checksum(record)])
+
+
+def framed(records: Spans) -> Array:
+    """The bytes of a file of these records."""
+    budget.spend(memory=(size := int(records.sizes.sum()) + FRAME_BYTES * len(records)))
+    _write_frames(records.addresses, records.sizes, data := np.empty(size, np.uint8))
+    return data
+
+
+@helper
+def _put(data: Array, at: int, number: int, size: int) -> None:
+    for index in range(size):
+        data[at + index] = number >> 8 * index
+
+
+@kernel()
+def _write_frames(addresses: Ints, sizes: Ints, data: BytesOut) -> None:
+    at = 0
+    for index in range(len(sizes)):
+        start, size = at + HEADER_BYTES, sizes[index]
+        _put(data, at, size, 8)
+        _put(data, at + 8, _masked_crc(data, at, at + 8), 4)
+        copy_bytes(data.ctypes.data + start, addresses[index], size)
+        _put(data, start + size, _masked_crc(data, start, start + size), 4)
+        at += size + FRAME_BYTES
+
+
+@kernel()
+def follow_headers(data: Bytes, ends: IntsOut) -> int:
+    """Lists where records end, the last perhaps beyond `data`. It stops at a bad length."""
+    at = count = 0
+    while at + HEADER_BYTES <= len(data):
+        size = word(data, at)
+        if _masked_crc(data, at, at + 8) != uint32(data, at + 8) or size >> 60:
+            break
+        at = ends[count] = at + size + FRAME_BYTES
+        count += 1
+    return count
 
 
 @kernel()

@@ -5,7 +5,9 @@ from typing import Any
 from opserve_kernels.records.examples.cells import BYTES_LIST, FLOAT_LIST, NO_KIND
 from opserve_kernels.records.examples.keys import Key, KeyTable
 from opserve_kernels.records.examples.scan import KIND_NAMES, Column, Columns
-from opserve_kernels.records.tfrecord.read import DataSet, Files, Progress
+from opserve_kernels.records.files.remote import StorageOptions
+from opserve_kernels.records.files.sources import Files, find_files
+from opserve_kernels.records.tfrecord.read import Progress, RecordFiles
 from opserve_kernels.records.tfrecord.summaries import BytesSummary, Extremes, NumberSummary
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss, brief
@@ -59,13 +61,24 @@ class _KeySummary:
 
 
 def inspect_tfrecord(
-    files: Files, *, salvage: bool = False, progress: Progress | None = None
+    files: Files,
+    *,
+    salvage: bool = False,
+    progress: Progress | None = None,
+    split: str | None = None,
+    storage_options: StorageOptions = None,
 ) -> Report:
     """Reads every record once. `progress` is told the size of each read from a file."""
-    data_set, table = DataSet(files, salvage, progress), KeyTable(is_open=True)
+    found = find_files(files, split, storage_options)
+    return inspect_records(RecordFiles(found, salvage, progress), found.spec)
+
+
+def inspect_records(reader: RecordFiles, stated: Spec | None) -> Report:
+    """`stated` is a TFDS folder's spec, which knows more than the records show."""
+    table = KeyTable(is_open=True)
     summaries: dict[Key, _KeySummary] = {}
     records, not_examples, has_content = 0, None, False
-    for block in data_set:
+    for block in reader:
         records += len(block)
         if not_examples:
             continue
@@ -83,15 +96,17 @@ def inspect_tfrecord(
     if has_content and not summaries:
         not_examples = not_examples or "no record has a feature"
     kept = [] if not_examples else [summaries[key] for key in sorted(summaries)]
-    return _report(data_set, records, kept, not_examples)
+    report = _report(reader, records, kept, not_examples)
+    report.spec.features.update(stated.features if stated else {})
+    return report
 
 
 def _report(
-    data_set: DataSet, records: int, summaries: list[_KeySummary], not_examples: str | None
+    reader: RecordFiles, records: int, summaries: list[_KeySummary], not_examples: str | None
 ) -> Report:
     stats: tuple[dict[str, FeatureStats], ...] = ({}, {})
     spec = Spec(features={}, feature_lists={})
-    skipped, notes = [], [*data_set.damage, *filter(None, [not_examples])]
+    skipped, notes = [], [*reader.damage, *filter(None, [not_examples])]
     for summary in summaries:
         name, in_list = summary.key
         stats[in_list][name] = summary.stats()
@@ -101,7 +116,7 @@ def _report(
         skipped.append(name)
         kinds = " and ".join(KIND_NAMES[kind] for kind in summary.by_kind)
         notes.append(f"{brief(name)} is left out of the spec: it has {kinds or 'no'} values")
-    compression, *others = data_set.compressions
+    compression, *others = reader.compressions
     return Report(
         records=records,
         compression="mixed" if others else compression,
@@ -110,6 +125,6 @@ def _report(
         feature_lists=stats[True],
         spec=spec,
         skipped=skipped,
-        dropped_bytes=data_set.dropped_bytes,
+        dropped_bytes=reader.dropped_bytes,
         notes=notes,
     )

@@ -7,6 +7,7 @@ from typing import IO
 import numpy as np
 
 from opserve_kernels.records.examples.scan import Records
+from opserve_kernels.records.files.file import as_bytes
 from opserve_kernels.records.spans import Spans
 from opserve_kernels.records.tfrecord import frames
 from opserve_kernels.records.tfrecord.compression import (
@@ -20,7 +21,7 @@ from opserve_kernels.records.tfrecord.compression import (
 )
 from opserve_kernels.records.tfrecord.frames import FRAME_BYTES, HEADER_BYTES
 from opserve_schema import budget
-from opserve_schema.errors import DataLoss, InvalidArgument
+from opserve_schema.errors import DataLoss
 
 _BLOCK_BYTES = 1 << 21
 
@@ -29,7 +30,11 @@ class RecordStream:
     """Iterates over one file's records in blocks. With `salvage`, damage ends it quietly."""
 
     def __init__(
-        self, file: IO[bytes], name: str, salvage: bool, on_read: Callable[[int], None]
+        self,
+        file: IO[bytes],
+        name: str,
+        salvage: bool = False,
+        on_read: Callable[[int], None] = lambda size: None,
     ) -> None:
         self._file, self._salvage, self._on_read = file, salvage, on_read
         self._prefix = f"{name}: " if name else ""
@@ -120,9 +125,7 @@ class RecordStream:
         """`size` bytes unless the file ends, however few each of its reads gives."""
         parts = [self._unread.read(size)]
         while (size := size - len(parts[-1])) and (part := self._file.read(size)) != b"":
-            if not isinstance(part, bytes | bytearray | memoryview):
-                raise InvalidArgument('must give bytes; open it with "rb"', "files")
-            self._on_read(len(part))
+            self._on_read(len(as_bytes(part)))
             parts.append(part)
         return b"".join(filter(None, parts))
 

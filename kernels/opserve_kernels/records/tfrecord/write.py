@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from typing import get_args
 
-from opserve_host.outputs import compression_for, finished_file
+from opserve_host.outputs import compression_for
+from opserve_kernels.records.files.outputs import output_file
+from opserve_kernels.records.files.remote import StorageOptions
 from opserve_kernels.records.tfrecord.frames import frame
 from opserve_schema.errors import InvalidArgument, not_one_of
 from opserve_schema.records.tfrecord import Compression, PathLike
@@ -11,14 +13,18 @@ from opserve_schema.tensors.tensor import as_plain
 
 
 def write_tfrecord(
-    path: PathLike, records: Iterable[bytes], *, compression: Compression | None = None
+    path: PathLike,
+    records: Iterable[bytes],
+    *,
+    compression: Compression | None = None,
+    storage_options: StorageOptions = None,
 ) -> int:
     """Writes `records` and returns their count. By default, .gz and .zlib names are compressed."""
     chosen = (compression or compression_for(path)).lower()
     if chosen not in get_args(Compression):
         raise not_one_of(compression, get_args(Compression), "compression")
     count = 0
-    with finished_file(path, chosen) as file:
+    with output_file(path, chosen, options=storage_options) as file:
         for record in records:
             # tf.data yields scalar tensors.
             is_scalar = getattr(record, "shape", None) == () and not isinstance(record, bytes)

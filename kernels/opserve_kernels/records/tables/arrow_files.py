@@ -1,0 +1,101 @@
+"""Parquet files, and Arrow's files and streams. They state their columns' types."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from opserve_kernels.records.tables.fitting import placing
+from opserve_kernels.records.tables.from_arrow import Leaf, leaves
+from opserve_kernels.records.tables.table import CHUNK_BYTES, Chunk, Table
+from opserve_kernels.records.tables.types import Types
+from opserve_schema.errors import DataLoss, InvalidArgument, brief
+
+_MOST_ROWS = 1 << 14
+_TRIED_ROWS = 16
+
+
+class ArrowTable(Table):
+    noun = "an Arrow"
+
+    def _read(self, file: Any) -> tuple[Any, Iterator[Any]]:
+        """The schema and the batches."""
+        is_file = file.read(6) == b"ARROW1"
+        file.seek(0)
+        if not is_file:
+            return (stream := pa.ipc.open_stream(file)).schema, iter(stream)
+        reader = pa.ipc.open_file(file)
+        return reader.schema, map(reader.get_batch, range(reader.num_record_batches))
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[Any, Iterator[Any]]]:
+        plain = self.plain_file()
+        with plain.open() as file:
+            try:
+                yield self._read(file)
+            except (pa.ArrowException, OSError) as error:
+                if getattr(error, "errno", None):  # the disk's or the bucket's
+                    raise
+                raise DataLoss(
+                    f"{self.prefix}is damaged, or not {self.noun} file: {error}"
+                ) from None
+
+    def _leaves(self, batch: Any) -> list[Leaf]:
+        found: dict[Any, Leaf] = {}
+        for leaf in leaves(batch, self.reading.schema):
+            if self.wants(leaf.key.name) and found.setdefault(leaf.key, leaf) is not leaf:
+                raise InvalidArgument(f"{self.prefix}two columns are named {brief(leaf.key.name)}")
+        return list(found.values())
+
+    def types(self) -> Types:
+        with self._opened() as (schema, _):
+            empty = pa.record_batch([pa.nulls(0, each) for each in schema.types], schema=schema)
+            return {leaf.key: leaf.type() for leaf in self._leaves(empty)}
+
+    def chunks(self, types: Types) -> Iterator[Chunk]:
+        done = 0
+        with self._opened() as (_, batches):
+            for batch in batches:
+                batch.validate(full=True)  # kernels trust its offsets
+                for first in range(0, len(batch), rows := _rows_at_once(batch)):
+                    yield self._chunk(batch[first : first + rows], done + first, types)
+                done += len(batch)
+                if self.rows:
+                    self.advance(len(batch), self.rows)
+                else:
+                    self.reading.progress(batch.nbytes)
+
+    def _chunk(self, batch: Any, first: int, types: Types) -> Chunk:
+        chunk = Chunk(len(batch), [], lambda row: f"{self.prefix}row {first + row}")
+        for leaf in self._leaves(batch):
+            if leaf.key in types:
+                with placing(chunk.name, leaf.key, "column"):
+                    chunk.columns.append(leaf.column())
+        return chunk
+
+
+class ParquetTable(ArrowTable):
+    noun = "a Parquet"
+
+    def _read(self, file: Any) -> tuple[Any, Iterator[Any]]:
+        # By default a whole row group is read at once, and kept.
+        parquet = pq.ParquetFile(file, buffer_size=1 << 16, pre_buffer=False)
+        self.rows = parquet.metadata.num_rows
+        return parquet.schema_arrow, self._batches(parquet)
+
+    def _batches(self, parquet: Any) -> Iterator[Any]:
+        for tried in parquet.iter_batches(_TRIED_ROWS, use_threads=False):
+            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            by_groups = [
+                CHUNK_BYTES * group.num_rows // (group.total_byte_size or 1) for group in groups
+            ]
+            rows = min(_rows_at_once(tried), *filter(None, by_groups), _MOST_ROWS)
+            yield from parquet.iter_batches(rows, use_threads=False)
+            return
+
+
+def _rows_at_once(batch: Any) -> int:
+    cells = len(batch) * batch.num_columns  # each takes room for its key, even if it has one bit
+    return int(max(CHUNK_BYTES * len(batch) // max(batch.nbytes + 8 * cells, len(batch), 1), 1))

@@ -1,0 +1,132 @@
+"""Plain JSON objects as the columns of Examples, by the rules for Arrow's structs and lists."""
+
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.records.examples.cells import (
+    BYTES_LIST,
+    FLOAT_LIST,
+    INT64_LIST,
+    NO_KIND,
+    STEPS,
+)
+from opserve_kernels.records.examples.keys import Key
+from opserve_kernels.records.examples.scan import Cells, Column
+from opserve_kernels.records.spans import Spans
+from opserve_kernels.records.tables.fitting import Misfit
+from opserve_kernels.records.tables.from_arrow import NULL_INSIDE, UNEVEN
+from opserve_schema.errors import InvalidArgument, brief
+from opserve_schema.records.features import SECTIONS
+from opserve_schema.tensors.dtypes import BYTES
+from opserve_schema.tensors.values import read_bytes
+
+_KINDS = {bool: INT64_LIST, int: INT64_LIST, float: FLOAT_LIST, str: BYTES_LIST, dict: BYTES_LIST}
+
+
+def _is_struct(value: Any) -> bool:
+    return type(value) is dict and value.keys() != {"b64"}
+
+
+def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Fields join the name. A list of objects gives a list for each field."""
+    if _is_struct(value):
+        for field, inner in value.items():
+            yield from _leaves(f"{name}/{field}", inner)
+    elif type(value) is list and any(type(item) is list or _is_struct(item) for item in value):
+        items = [dict(_leaves(name, item)) for item in value]
+        for leaf in dict.fromkeys(leaf for item in items for leaf in item):
+            yield leaf, [item.get(leaf) for item in items]
+    elif value is not None:
+        yield name, value
+
+
+def cells_of(
+    row: dict[str, Any], schema: Container[Key], wants: Callable[[str], bool], place: str
+) -> Iterator[tuple[Key, Any]]:
+    plain, lists = dict(row), {}
+    if type(row.get("feature_lists")) is dict:
+        lists = plain.pop("feature_lists")
+    if row.keys() <= set(SECTIONS) and _is_struct(row.get("features")):
+        plain = row["features"]
+    seen = set()
+    for in_list, section in enumerate((plain, lists)):
+        for name, value in (leaf for entry in section.items() for leaf in _leaves(*entry)):
+            is_moved = Key(name, True) in schema and Key(name) not in schema
+            if (key := Key(name, bool(in_list) or is_moved)) in seen:
+                raise InvalidArgument(f"{place}: two fields are named {brief(name)}")
+            seen.add(key)
+            if wants(name):
+                yield key, value
+
+
+class Gathered:
+    """One key's values, row by row. Each cell has its own kind, until the column's is known."""
+
+    def __init__(self, key: Key, may_round: bool) -> None:
+        self._key, self._may_round = key, may_round
+        self._cells: list[tuple[int, int, int]] = []
+        self._lists: list[tuple[int, int, int]] = []
+        self._values: dict[int, list[Any]] = {BYTES_LIST: [], FLOAT_LIST: [], INT64_LIST: []}
+
+    def add(self, row: int, value: Any) -> None:
+        if not self._key.in_list:
+            return self._add_cell(row, value)
+        if type(value) is not list:
+            raise Misfit(row, "needs a list, to be a feature list")
+        self._lists.append((row, STEPS, len(value)))
+        for step in value:
+            self._add_cell(row, step)
+        return None
+
+    def _add_cell(self, row: int, value: Any) -> None:
+        if value is None:
+            self._cells.append((row, NO_KIND, 0))
+            return
+        values = _flattened(row, value) if type(value) is list else [value]
+        kinds = {_KINDS[type(each)] for each in values} or {INT64_LIST}
+        if BYTES_LIST in kinds and len(kinds) > 1:
+            raise Misfit(row, "mixes text and numbers")
+        kind = FLOAT_LIST if FLOAT_LIST in kinds else kinds.pop()
+        try:
+            self._values[kind] += [self._checked(each, kind) for each in values]
+        except (InvalidArgument, UnicodeError) as error:
+            raise Misfit(row, str(error)) from None
+        self._cells.append((row, kind, len(values)))
+
+    def _checked(self, value: Any, kind: int) -> Any:
+        if kind == BYTES_LIST:
+            return read_bytes(value)
+        if type(value) is int:
+            if not -(2**63) <= value < 2**63:
+                raise InvalidArgument(f"{brief(value)} does not fit in int64")
+            if kind == FLOAT_LIST and not self._may_round and int(np.float32(value)) != value:
+                raise InvalidArgument(
+                    f"{value} does not fit in float32; a schema can choose the type"
+                )
+        return value
+
+    def column(self) -> Column:
+        by_kind = {
+            BYTES_LIST: Spans.of(np.fromiter(self._values[BYTES_LIST], BYTES)),
+            FLOAT_LIST: np.array(self._values[FLOAT_LIST], np.float64),
+            INT64_LIST: np.array(self._values[INT64_LIST], np.int64),
+        }
+        lists = _as_cells(self._lists) if self._key.in_list else None
+        return Column(self._key, _as_cells(self._cells), lists, by_kind)
+
+
+def _flattened(row: int, values: list[Any]) -> list[Any]:
+    while list in (types := set(map(type, values))) and None not in values:
+        if len(types) > 1 or len(set(map(len, values))) > 1:
+            raise Misfit(row, UNEVEN)
+        values = [item for inner in values for item in inner]
+    if None in values:
+        raise Misfit(row, NULL_INSIDE)
+    return values
+
+
+def _as_cells(entries: list[tuple[int, int, int]]) -> Cells:
+    records, kinds, counts = np.array(entries, np.int64).reshape(-1, 3).T
+    return Cells(records, kinds.astype(np.uint8), counts)

@@ -1,0 +1,130 @@
+"""TFRecord files as Ray's read tasks. Ray places them, and runs a lost one again."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import ray.data
+from ray.data.block import BlockMetadata
+
+from opserve_kernels.records.examples.keys import Key
+from opserve_kernels.records.files.file import File, OpenFile
+from opserve_kernels.records.selection import Selection
+from opserve_kernels.records.tables.survey import Survey, merged
+from opserve_kernels.records.tables.to_arrow import Layout
+from opserve_kernels.records.tables.types import Types
+from opserve_kernels.records.tfrecord.index import is_compressed, record_offsets
+from opserve_kernels.records.tfrecord.read import RecordFiles
+from opserve_schema.errors import DataLoss, InvalidArgument, brief
+from opserve_schema.records.tfrecord import ConvertOptions
+
+
+@dataclass(frozen=True)
+class _Range(File):
+    """`size` bytes of the file that it keeps."""
+
+    start: int = 0
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with self.keeps.open() as file:
+            file.seek(self.start)
+            yield _Bounded(file, self)
+
+
+class _Bounded:
+    def __init__(self, file: Any, part: _Range) -> None:
+        self._file, self._name, self._left = file, part.name, part.size or 0
+
+    def read(self, size: int) -> Any:
+        data = self._file.read(wanted := min(size, self._left))
+        if wanted and not data:
+            raise DataLoss(f"{self._name}: the file became shorter while it was read")
+        self._left -= len(data)
+        return data
+
+
+def _parts(file: File, range_bytes: int) -> list[File]:
+    if (file.size or 0) <= range_bytes or is_compressed(file):
+        return [file]
+    offsets = record_offsets(file)
+    evenly = np.linspace(0, offsets[-1], -(-offsets[-1] // range_bytes) + 1)
+    return [
+        _Range(f"{file} from byte {start:,}", file.path, stop - start, keeps=file, start=start)
+        for start, stop in pairwise(np.unique(offsets[offsets.searchsorted(evenly)]).tolist())
+    ]
+
+
+def _survey(part: File, options: ConvertOptions) -> tuple[int, Types]:
+    selection = Selection(RecordFiles([part]), options, may_lack_keys=True)
+    survey = Survey(selection)
+    for block in selection:
+        survey.learn(selection.columns(block))
+    return selection.given, survey.types()
+
+
+def _read(part: File, options: ConvertOptions, types: Types) -> Iterator[Any]:
+    selection, layout = (
+        Selection(RecordFiles([part]), options, types),
+        Layout(types, options.flatten),
+    )
+    for block in selection:
+        yield pa.Table.from_batches([layout.batch(selection.columns(block))])
+
+
+class TFRecords(ray.data.Datasource):  # type: ignore[misc]
+    def __init__(self, tasks: list[Any], size: int) -> None:
+        super().__init__()
+        self._tasks, self._size = tasks, size
+
+    def estimate_inmemory_data_size(self) -> int:
+        return self._size
+
+    def get_read_tasks(self, parallelism: int, *args: Any, **options: Any) -> list[Any]:
+        return self._tasks
+
+
+def _on_cluster(function: Any, items: Sequence[Any], argument: Any) -> list[Any]:
+    task = ray.remote(function)
+    try:
+        return list(ray.get([task.remote(item, argument) for item in items]))
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+
+
+def read_with_ray(
+    files: Sequence[File], options: ConvertOptions, types: Types | None, range_bytes: int
+) -> Any:
+    if any(isinstance(file, OpenFile) or file.size is None for file in files):
+        raise InvalidArgument("must be paths or URLs that every node can open", "files")
+    if range_bytes < 1:
+        raise InvalidArgument(f"must be positive, got {range_bytes}", "range_bytes")
+    parts = [part for each in _on_cluster(_parts, files, range_bytes) for part in each]
+    counts: Sequence[int | None] = [None] * len(parts)
+    if types is None:
+        counts, found = zip(*_on_cluster(_survey, parts, options), strict=True)
+        types = _ordered(merged(zip(map(str, parts), found, strict=True)), options.features)
+    schema = Layout(types, options.flatten).schema
+    tasks = [
+        ray.data.ReadTask(
+            partial(_read, part, options, types),
+            BlockMetadata(count, part.size, exec_stats=None, input_files=[part.path]),
+            schema,
+        )
+        for part, count in zip(parts, counts, strict=True)
+    ]
+    source = TFRecords(tasks, sum(part.size or 0 for part in parts))
+    return ray.data.read_datasource(source, override_num_blocks=len(tasks))
+
+
+def _ordered(types: Types, features: Sequence[str] | None) -> Types:
+    names = {key.name for key in types}
+    for name in (name for name in features or () if name not in names):
+        raise InvalidArgument(f"no record has the key {brief(name)}", "features")
+    keys = [Key(name, in_list) for name in features or () for in_list in (False, True)]
+    return {key: types[key] for key in keys or sorted(types) if key in types}

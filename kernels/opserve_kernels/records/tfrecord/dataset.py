@@ -1,0 +1,164 @@
+"""Records by their number, for PyTorch's samplers and the like."""
+
+import hashlib
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from opserve_host.outputs import finished_file
+from opserve_kernels.records.examples.parse import Parser
+from opserve_kernels.records.examples.scan import Records
+from opserve_kernels.records.files.file import File
+from opserve_kernels.records.files.remote import StorageOptions
+from opserve_kernels.records.files.sources import Files, find_files
+from opserve_kernels.records.spans import Spans
+from opserve_kernels.records.tfrecord import frames
+from opserve_kernels.records.tfrecord.index import is_compressed, record_offsets
+from opserve_kernels.records.tfrecord.read import RecordFiles
+from opserve_schema.errors import DataLoss, InvalidArgument
+from opserve_schema.model import lazy
+from opserve_schema.ops.examples import ParseExamples
+from opserve_schema.records.features import Feature, RaggedFeature, VarLenFeature
+from opserve_schema.records.parsed import position
+from opserve_schema.records.tfrecord import PathLike
+
+_RECORDS_AT_ONCE = 64
+
+
+class Dataset:
+    """A map-style dataset: `len(data)`, and `data[i]` as a dict by key. It pickles.
+
+    It keeps 8 bytes for each record and no file open, and checks the CRCs of all that it reads.
+
+    Args:
+        files: As for `read_batches`.
+        features: A spec for each key. A TFDS folder has its own. Without any, a record is bytes.
+        feature_lists: Specs for a SequenceExample's feature lists.
+        cache: A folder, in which compressed files are inflated once.
+        split: Of a TFDS folder.
+        storage_options: For fsspec, such as a bucket's `endpoint_url`.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        features: Mapping[str, Any] | None = None,
+        feature_lists: Mapping[str, Any] | None = None,
+        *,
+        cache: PathLike | None = None,
+        split: str | None = None,
+        storage_options: StorageOptions = None,
+    ) -> None:
+        found = find_files(files, split, storage_options)
+        if features is None and feature_lists is None:
+            features = found.spec
+        self._specs: list[dict[str, Feature]] = []
+        if not (features is None and feature_lists is None):
+            op = ParseExamples([], features, feature_lists)
+            self._specs = [_for_rows(op.features), _for_rows(op.feature_lists)]
+        self._files = [_plain(file, cache) for file in found]
+        self._offsets = list(map(record_offsets, self._files))
+        self._firsts = list(accumulate((len(each) - 1 for each in self._offsets), initial=0))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_parser"}
+
+    def __repr__(self) -> str:
+        """grain compares it when it resumes, so it is the same in every process."""
+        return f"Dataset({len(self):,} records in {len(self._files):,} files)"
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        for first in range(0, len(self), _RECORDS_AT_ONCE):
+            yield from self.__getitems__(range(len(self))[first : first + _RECORDS_AT_ONCE])
+
+    def __getitems__(self, indices: Iterable[int]) -> list[Any]:
+        """Several records, faster than one by one. PyTorch's DataLoader calls it."""
+        records = self._read([position(index, self._firsts[-1]) for index in indices])
+        if not self._specs:
+            return list(records.spans.objects())
+        if self._parser.has_open_shapes:
+            return [self._parser.parse(records[at : at + 1])[0] for at in range(len(records))]
+        return list(self._parser.parse(records))
+
+    @lazy
+    def _parser(self) -> Parser:
+        return Parser(ParseExamples([], *self._specs))
+
+    def _read(self, indices: Sequence[int]) -> Records:
+        wanted: dict[int, list[tuple[int, int, int]]] = {}
+        for row, index in enumerate(indices):
+            number, at = self._place(index)
+            start, stop = self._offsets[number][at : at + 2].tolist()
+            wanted.setdefault(number, []).append((row, start, stop - start))
+        pieces = [b""] * len(indices)
+        for number, ranges in wanted.items():
+            rows, starts, sizes = zip(*ranges, strict=True)
+            for row, piece in zip(
+                rows, self._files[number].read_ranges(starts, sizes), strict=True
+            ):
+                pieces[row] = piece
+
+        def name(row: int) -> str:
+            number, at = self._place(indices[row])
+            return f"{self._files[number]}: record {at}".removeprefix(": ")
+
+        return Records(_checked(pieces, name), name)
+
+    def _place(self, index: int) -> tuple[int, int]:
+        number = bisect_right(self._firsts, index) - 1
+        return number, index - self._firsts[number]
+
+
+def _checked(pieces: list[bytes], name: Any) -> Spans:
+    """The payloads of frames that should each hold one record."""
+    data = np.frombuffer(b"".join(pieces), np.uint8)
+    starts, sizes = np.empty((2, len(data) // frames.FRAME_BYTES), np.int64)
+    count, _, status = frames.find_frames(data, starts, sizes)
+    found = [size + frames.FRAME_BYTES for size in sizes[:count].tolist()]
+    if found != list(map(len, pieces)):
+        row = next(
+            (at for at, piece in enumerate(pieces[:count]) if len(piece) != found[at]), count
+        )
+        if row == count and status == frames.BAD_PAYLOAD:
+            raise DataLoss(f"{name(row)}: its payload fails the CRC check")
+        raise DataLoss(
+            f"{name(row)} is not where it was: the file is damaged or has changed, or its index "
+            "is stale, which `opserve index` mends"
+        )
+    return Spans(starts[:count] + data.ctypes.data, sizes[:count].copy(), data)
+
+
+def _for_rows(specs: dict[str, Feature]) -> dict[str, Feature]:
+    """One record's values of any number are just an array."""
+    return {
+        key: RaggedFeature(spec.dtype) if isinstance(spec, VarLenFeature) else spec
+        for key, spec in specs.items()
+    }
+
+
+def _plain(file: File, cache: PathLike | None) -> File:
+    """The file, or a copy of it that can be read at any place."""
+    file = file.on_disk() if file.size is None else file
+    if not is_compressed(file):
+        return file
+    if cache is None:
+        raise InvalidArgument(f"is required, as a folder in which to inflate {file}", "cache")
+    (folder := Path(cache).expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+    key = hashlib.sha256(ascii((file.path, file.size, file.version)).encode()).hexdigest()[:32]
+    with FileLock(folder / f".{key}.lock"):  # ranks start together
+        if not (path := folder / f"{key}.tfrecord").exists():
+            with finished_file(path) as sink:
+                for block in RecordFiles([file]):
+                    sink.write(frames.framed(block.spans).data)
+    return File(file.name, str(path), path.stat().st_size)

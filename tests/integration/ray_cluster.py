@@ -1,0 +1,39 @@
+"""Scores `data@3` into `scores/` on a Ray cluster of two nodes. One worker is killed on the way."""
+
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+import ray
+from ray.cluster_utils import Cluster
+
+import opserve_kernels as kernels
+
+model, folder = kernels.load_model("model.onnx"), Path.cwd()
+
+
+def note_node_and_die_once(batch):
+    (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
+    with suppress(FileExistsError):
+        if 2500 in batch["id"]:
+            (folder / "killed").touch(exist_ok=False)
+            os.kill(os.getpid(), signal.SIGKILL)
+    return batch
+
+
+node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
+cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+try:
+    cluster.add_node(**node)
+    ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
+    data = kernels.ray_dataset("data@3", flatten=True, range_bytes=50_000)
+    assert data.schema().base_schema == kernels.read_arrow("data@3", flatten=True).schema
+    assert data.materialize().num_blocks() > 3
+    scored = data.map_batches(model, batch_size=100).map_batches(
+        note_node_and_die_once, batch_size=100
+    )
+    scored.write_parquet(str(folder / "scores"))
+finally:
+    ray.shutdown()
+    cluster.shutdown()

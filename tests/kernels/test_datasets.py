@@ -1,0 +1,138 @@
+"""Sources, random reads, and streams for training."""
+
+import io
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import opserve_kernels as kernels
+
+SPEC = {"id": kernels.FixedLenFeature([], "int64"), "tags": kernels.VarLenFeature("int64")}
+RECORDS = kernels.encode_examples(
+    [{"features": {"id": n, "tags": {"int64": [n] * (n % 4)}}} for n in range(100)]
+)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Three uneven shards, and what writers leave beside them."""
+    (folder := tmp_path / "data").mkdir()
+    for number, part in enumerate([RECORDS[:13], RECORDS[13:70], RECORDS[70:]]):
+        kernels.write_tfrecord(folder / f"train-0000{number}-of-00003", part)
+    for name in ("_SUCCESS", ".train-00000-of-00003.crc", "README.md"):
+        (folder / name).write_text("not records")
+    return folder
+
+
+def write_index(path, records):
+    sizes = [len(record) + 16 for record in records]
+    path.write_text("".join(f"{sum(sizes[:at])} {size}\r\n" for at, size in enumerate(sizes)))
+
+
+def batch_ids(files, **options):
+    return [each.features["id"].tolist() for each in kernels.read_batches(files, SPEC, **options)]
+
+
+@pytest.mark.parametrize(
+    "name", ["{}", "{}/train@3", "{}/train*", "file://{}/train@3", "file://{}"]
+)
+def test_every_way_to_name_the_shards(folder, name):
+    write_index(folder / "train-00000-of-00003.idx", RECORDS[:13])
+    with warnings.catch_warnings(action="error"):
+        assert list(kernels.read_tfrecord(name.format(folder))) == RECORDS
+        assert list(kernels.Dataset(name.format(folder))) == RECORDS
+
+
+def test_a_missing_shard_and_a_file_named_twice_get_warnings(folder):
+    with pytest.warns(UserWarning, match="named twice.*train-00000"):
+        kernels.Dataset([folder, folder / "train-00000-of-00003"])
+    (folder / "train-00001-of-00003").unlink()
+    for name in (folder, folder / "train@3", folder / "train-*"):
+        with pytest.warns(UserWarning, match="missing shards: .*train-00001-of-00003"):
+            assert len(kernels.Dataset(name)) == 43
+
+
+def test_a_dataset_gives_rows_by_number_and_pickles(folder, rng):
+    data = pickle.loads(pickle.dumps(kernels.Dataset(folder, SPEC)))
+    order = rng.permutation(100)
+    rows = [(row["id"], row["tags"].tolist()) for row in data.__getitems__(order)]
+    assert len(data) == 100 and rows == [(n, [n] * (n % 4)) for n in order]
+    assert data[-1]["id"] == 99
+    with pytest.raises(IndexError):
+        data[100]
+
+
+def test_random_reads_check_crcs(folder):
+    data, path = kernels.Dataset(folder), folder / "train-00002-of-00003"
+    path.write_bytes(path.read_bytes()[:-6] + b"\xee" + path.read_bytes()[-5:])
+    assert data[98] == RECORDS[98]
+    with pytest.raises(kernels.DataLoss, match=r"00002-of-00003: record 29: .*CRC"):
+        data[99]
+
+
+def test_a_stale_index_is_noticed_even_if_the_size_fits(folder):
+    write_index(folder / "train-00000-of-00003.idx", RECORDS[12::-1])
+    with pytest.warns(UserWarning, match="is stale"):
+        assert list(kernels.Dataset(folder)) == RECORDS
+
+
+def test_compressed_files_are_inflated_once(tmp_path):
+    kernels.write_tfrecord(path := tmp_path / "data.gz", RECORDS)
+    with pytest.raises(kernels.InvalidArgument, match="cache: is required"):
+        kernels.Dataset(path)
+    stamps = []
+    for count in (100, 100, 7):
+        if count == 7:
+            kernels.write_tfrecord(path, RECORDS[:7])
+        assert list(kernels.Dataset(path, cache=tmp_path / "cache")) == RECORDS[:count]
+        stamps.append({each.stat().st_mtime_ns for each in tmp_path.glob("cache/*.tfrecord")})
+    assert stamps[0] == stamps[1] != stamps[2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("buffer_bytes", [300, 10**6])
+def test_shuffled_shards_hold_every_record_once(folder, ranks, buffer_bytes):
+    def epoch(seed):
+        options = {"shuffle": seed, "buffer_bytes": buffer_bytes, "batch_size": 8}
+        parts = [batch_ids(folder, shard=(rank, ranks), **options) for rank in range(ranks)]
+        return [each for part in parts for batch in part for each in batch]
+
+    assert sorted(epoch(0)) == sorted(epoch(1)) == list(range(100))
+    assert epoch(0) == epoch(0) != epoch(1)
+    assert (np.diff(epoch(0)) == 1).mean() < 0.4
+
+
+def test_steps_are_exact_and_skip_resumes(folder):
+    for rank in range(3):
+        options = {"shard": (rank, 3), "shuffle": 7, "batch_size": 8, "steps": 11}
+        whole = batch_ids(folder, **options)
+        assert list(map(len, whole)) == [8] * 11
+        assert batch_ids(folder, skip=4, **options) == whole[4:]
+
+
+def test_batches_have_a_length_and_rows(folder):
+    spec = SPEC | {"tags": kernels.RaggedFeature("int64")}
+    batch = next(kernels.read_batches(folder, spec, batch_size=7))
+    assert len(batch) == len(batch.features["tags"]) == 7
+    assert batch[3]["tags"].tolist() == batch.features["tags"][-4].tolist() == [3, 3, 3]
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_images_are_decoded_and_resized_as_pillow_does(api, rng, format):
+    files = []
+    for size in [(40, 31), (9, 70), (24, 20), (301, 222), (1, 1), (24, 100), (5, 20)]:
+        Image.fromarray(rng.integers(256, size=(*size, 3), dtype=np.uint8)).save(
+            file := io.BytesIO(), format
+        )
+        files.append(file.getvalue())
+    records = kernels.encode_examples([{"features": {"image": file}} for file in files])
+    spec = {"image": kernels.FixedLenFeature([24, 20, 3], "uint8", decode="image")}
+    wanted = [Image.open(io.BytesIO(file)).resize((20, 24), Image.BILINEAR) for file in files]
+    np.testing.assert_array_equal(api.parse_examples(records, spec).features["image"], wanted)
+    with pytest.raises(kernels.OpserveError, match="record 1"):
+        api.parse_examples(
+            [records[0], *kernels.encode_examples([{"features": {"image": "x"}}])], spec
+        )
