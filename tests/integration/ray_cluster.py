@@ -16,12 +16,13 @@ model, folder = kernels.load_model("model.onnx"), Path.cwd()
 def note_node_and_die_once(batch):
     (folder / f"node-{ray.get_runtime_context().get_node_id()}").touch()
     with suppress(FileExistsError):
-        if 2500 in batch["id"]:
+        if 2500 in batch["id"].to_pylist():
             (folder / "killed").touch(exist_ok=False)
             os.kill(os.getpid(), signal.SIGKILL)
     return batch
 
 
+in_arrow = {"batch_size": 100, "batch_format": "pyarrow"}
 node = {"num_cpus": 1, "num_gpus": 0, "object_store_memory": 10**8, "node_ip_address": "127.0.0.1"}
 cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
 try:
@@ -30,9 +31,8 @@ try:
     data = kernels.ray_dataset("data@3", flatten=True, range_bytes=50_000)
     assert data.schema().base_schema == kernels.read_arrow("data@3", flatten=True).schema
     assert data.materialize().num_blocks() > 3
-    scored = data.map_batches(model, batch_size=100).map_batches(
-        note_node_and_die_once, batch_size=100
-    )
+    scored = data.map_batches(model, **in_arrow).map_batches(note_node_and_die_once, **in_arrow)
+    assert data.limit(150).map_batches(model, batch_size=64).take(1)[0]["y"].shape == (2,)
     scored.write_parquet(str(folder / "scores"))
 finally:
     ray.shutdown()

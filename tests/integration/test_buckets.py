@@ -14,7 +14,9 @@ from opserve_kernels.records.files import remote
 from opserve_kernels.records.tfrecord import stream
 from tests.servers import OPSERVE
 
-RECORDS = kernels.encode_examples([{"features": {"id": n, "pad": "x" * 99}} for n in range(300)])
+RECORDS = kernels.encode_examples(
+    [{"features": {"id": n, "pad": "x" * 20_000}} for n in range(300)]
+)
 
 
 class Bucket:

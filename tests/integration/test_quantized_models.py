@@ -21,8 +21,8 @@ from tests.tflite_graphs import assert_as_litert, random_inputs
 def test_every_tensor_is_literts(rng, name, form):
     model = kernels.load_model(path := keras_zoo.model_path(name, form))
     assert_as_litert(model, path, inputs := random_inputs(rng, model))
-    (late,) = model.run(inputs, [model.tensors[-3]]).values()
-    assert len(np.unique(late)) > 20, "any output would pass"
+    late = model.run(inputs, model.tensors[-12:]).values()  # some are only shapes
+    assert max(len(np.unique(each)) for each in late) > 20, "any output would pass"
 
 
 def quantized(source, target, x, **options):

@@ -1,6 +1,7 @@
 """Other libraries read what we write, and we read what they do."""
 
 import subprocess
+import sys
 
 import duckdb
 import numpy as np
@@ -9,8 +10,6 @@ import polars as pl
 import pytest
 import tensorflow as tf
 import tensorflow_datasets as tfds
-import tfrecord
-from tfrecord.tools.tfrecord2idx import create_index
 
 import opserve_kernels as kernels
 from tests.servers import OPSERVE
@@ -58,10 +57,11 @@ def test_tensorflow_reads_the_shards_of_their_tables(tmp_path, name):
 
 
 def test_indexes_are_those_of_the_tfrecord_package(path):
-    create_index(str(path), str(theirs := path.with_name("theirs")))
+    theirs = path.with_name("theirs")
+    # In a process of its own, as its copy of example.proto clashes with TensorFlow's.
+    subprocess.run([sys.executable, "-m", "tfrecord.tools.tfrecord2idx", path, theirs], check=True)
     subprocess.run([OPSERVE, "index", path], check=True)
     assert path.with_suffix(".tfrecord.idx").read_text() == theirs.read_text()
-    assert len(list(tfrecord.tfrecord_iterator(str(path), f"{path}.idx"))) == len(RECORDS)
 
 
 class Boxes(tfds.core.GeneratorBasedBuilder):
@@ -87,7 +87,7 @@ class Boxes(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self, count):
         rng = np.random.default_rng(count)
         for n in range(count):
-            box = {"box": tfds.features.BBox(0, n / 16, 0.5, 1), "crowd": bool(n % 2)}
+            box = {"box": tfds.features.BBox(0.0, n / 16, 0.5, 1.0), "crowd": bool(n % 2)}
             yield n, {
                 "id": n, "image": rng.integers(256, size=(3 + n, 6, 3), dtype=np.uint8),
                 "mask": rng.integers(256, size=(4, 5, 1), dtype=np.uint8), "label": n % 2,

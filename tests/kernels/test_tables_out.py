@@ -105,5 +105,6 @@ def test_a_model_takes_the_columns_of_a_table(tmp_path, rows):
     path = save(tmp_path / "data", *({"id": n, "x": [n + 0.5] * 4} for n in range(5)))
     table = kernels.read_arrow(path, flatten=True).read_all()
     scored = model({name: table[name].to_numpy() for name in table.column_names})
+    assert model(table).to_pydict() == {name: each.tolist() for name, each in scored.items()}
     assert list(scored) == ["id", "y"] and scored["id"].tolist() == list(range(5))
     assert scored["y"].tolist() == [[[-n - 0.5] * 2] * 2 for n in range(5)]

@@ -11,6 +11,7 @@ import pytest
 
 import opserve_kernels as kernels
 from opserve_schema.errors import OpserveError
+from opserve_schema.ops.table import OPS
 from opserve_schema.tensors.npy import read_npy
 from tests.references import assert_same
 from tests.servers import Server
@@ -156,3 +157,10 @@ def test_long_text_and_many_parts(serving):
     text = json.dumps([1.5] * 400_000)
     assert tensor_from(serving, "/v1/round", ("input", text)).sum() == 800_000
     assert tensor_from(serving, "/v1/concat", *[("inputs", "[1]")] * 1500).sum() == 1500
+
+
+@pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+def test_null_in_any_field_is_a_default_or_a_clear_error(server, op):
+    for name in op.example:
+        reply = server.http.post(op.path, json=op.example | {name: None})
+        assert reply.status_code < 500, name

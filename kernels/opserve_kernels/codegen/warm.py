@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ from opserve_schema.tensors.dtypes import DType
 from opserve_schema.tensors.json_writer import print_array
 
 _MOST_COMPILERS = 4
+_exiting = threading.Event()
 _COMMON, _RARE = "common", "rare"
 _RARE_FOLDERS = (
     "opserve_kernels.ops.integer",
@@ -65,11 +67,18 @@ def _load(tier: str, folder: Path, compilers: int) -> None:
             command = [sys.executable, "-m", __name__, tier, claims]
             children = [subprocess.Popen(command) for _ in range(min(compilers, _MOST_COMPILERS))]
             for child in children:
-                atexit.register(child.kill)
+                atexit.register(_stop, child)
             if not any([child.wait() for child in children]):  # noqa: C419
                 marker.touch()
     for kernel, dtype in _kernels(tier):
-        kernel.compile(dtype)
+        if not _exiting.is_set():  # or it would fill a temporary cache that was just removed
+            kernel.compile(dtype)
+
+
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    _exiting.set()
+    child.kill()
+    child.wait()
 
 
 def _compile_unclaimed(tier: str, claims: str) -> None:

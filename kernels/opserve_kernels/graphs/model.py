@@ -74,10 +74,11 @@ class Model:
         )
         return {name: values[self._definition.reference(name)] for name in names}
 
-    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def __call__(self, batch: Any) -> Any:
         """For `map_batches`: the columns named like inputs give way to the outputs.
 
-        Flat rows get the input's shape, and any number of them suits a fixed batch size.
+        An Arrow table gives a table, and other mappings of columns give a dict. Flat rows get the
+        input's shape, and any number of rows suits a fixed batch size.
         """
         return run_on_columns(self.run, self.inputs, batch)
 

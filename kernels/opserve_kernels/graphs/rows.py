@@ -19,12 +19,12 @@ def fixed_rows(types: Iterable[TensorType]) -> int | None:
 def run_on_columns(
     run: Callable[[dict[str, Array]], dict[str, Array]],
     types: Mapping[str, TensorType],
-    batch: Mapping[str, Any],
-) -> dict[str, Any]:
-    inputs = {}
+    batch: Any,
+) -> Any:
+    inputs, names = {}, list(getattr(batch, "column_names", batch))
     for name, kind in types.items():
-        if name not in batch:
-            hint = did_you_mean(name, list(batch)) or f"; the columns are {brief(list(batch))}"
+        if name not in names:
+            hint = did_you_mean(name, names) or f"; the columns are {brief(names)}"
             raise InvalidArgument(f"has no column for the input {brief(name)}{hint}", "batch")
         with within("batch", name):
             inputs[name] = _stacked(np.asarray(batch[name]), kind)
@@ -38,7 +38,12 @@ def run_on_columns(
             for at in places
         ]
         outputs = {name: np.concatenate([each[name] for each in runs])[:rows] for name in runs[0]}
-    return {name: batch[name] for name in batch if name not in types} | outputs
+    kept = {name: batch[name] for name in names if name not in types}
+    if not hasattr(batch, "column_names"):
+        return kept | outputs
+    from opserve_kernels.records.tables.to_arrow import tensor_column  # pyarrow is loaded by now
+
+    return batch.from_pydict(kept | {name: tensor_column(each) for name, each in outputs.items()})
 
 
 def _stacked(column: Array, kind: TensorType) -> Array:

@@ -1,18 +1,15 @@
 """Columns of scored rows as a Parquet file, written a row group at a time."""
 
-import math
 from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from opserve_kernels.records.examples.scan import row_splits
+from opserve_kernels.records.tables.to_arrow import lists_of, tensor_column
 from opserve_kernels.scoring.batches import Column, Lists
 from opserve_schema.errors import InvalidArgument, brief
-from opserve_schema.tensors.dtypes import BYTES, Array
 
 _ROW_GROUP_BYTES = 1 << 25
 _CHUNK_BYTES = 1 << 11  # the objects around one column of one batch, however few its values
@@ -46,14 +43,6 @@ def _check_alike(schema: Any, first: Any) -> None:
 
 
 def _arrow(column: Column) -> Any:
-    """A list for each axis after the first. Their lengths may change from batch to batch."""
     if isinstance(column, Lists):
-        return _lists(column.lengths, _arrow(column.values))
-    array = pa.array(column.reshape(-1), pa.binary() if column.dtype == BYTES else None)
-    for axis in reversed(range(1, column.ndim)):
-        array = _lists(np.full(math.prod(column.shape[:axis]), column.shape[axis]), array)
-    return array
-
-
-def _lists(lengths: Array, items: Any) -> Any:
-    return pa.ListArray.from_arrays(pa.array(row_splits(lengths), pa.int32()), items)
+        return lists_of(column.lengths, _arrow(column.values))
+    return tensor_column(column)

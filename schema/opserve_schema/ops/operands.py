@@ -117,7 +117,8 @@ def settle(roles: Roles, fields: Mapping[str, Any], kinds: str, op: str) -> dict
 
     def typed(tensor: Any, role: Role, path: str) -> Any:
         is_bare = isinstance(tensor, Values)
-        if is_bare and role.dtype == "own":
+        # With no dtype, a required tensor is null, which validation reports next.
+        if is_bare and (role.dtype == "own" or (dtype is None and role.dtype == "converted")):
             return tensor.to_array(natural_dtype([tensor], EVERY_KIND))
         if dtype is None or role.dtype not in ("shared", "converted"):
             return tensor

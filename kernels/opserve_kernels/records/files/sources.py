@@ -139,17 +139,21 @@ def _absent_shards(files: list[File]) -> Iterator[str]:
     for file in files:
         if match := _SHARD.fullmatch(file.path):
             prefix, number, count, suffix = match.groups()
+            suffix = suffix.removesuffix(".gz")  # some of a set may have been compressed
             key = prefix, "?" * len(number), count, suffix
             groups.setdefault(key, (file, set()))[1].add(int(number))
     for (prefix, digits, count, suffix), (file, chosen) in groups.items():
         if len(chosen) == int(count):
             continue
-        others = file.matching(f"{glob.escape(prefix)}-{digits}-of-{count}{glob.escape(suffix)}")
+        others = file.matching(f"{glob.escape(prefix)}-{digits}-of-{count}{glob.escape(suffix)}*")
+        others = [
+            other for other in others if other.path.removesuffix(".gz").endswith(count + suffix)
+        ]
         there = chosen | {int(m[2]) for other in others if (m := _SHARD.fullmatch(other.path))}
         first = int(int(count) in there)  # some writers count from 1
-        shown = _SHARD.sub(r"\1", file.name)
+        shown, gz = _SHARD.sub(r"\1", file.name), ".gz" * file.path.endswith(".gz")
         for number in sorted(set(range(first, first + int(count))) - there):
-            yield f"{shown}-{number:0{len(digits)}}-of-{count}{suffix}"
+            yield f"{shown}-{number:0{len(digits)}}-of-{count}{suffix}{gz}"
 
 
 def _warn(found: Found) -> None:

@@ -1,5 +1,6 @@
 """Scanned columns as Arrow record batches, built from their buffers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from opserve_kernels.records.tables.fitting import Misfit, fitted, placing, reco
 from opserve_kernels.records.tables.types import ColumnType, Types
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.dtypes import BYTES, Array
 
 LISTS_COLUMN = "feature_lists"
 _ALIASES = {None: "null", "bytes": "binary"}
@@ -124,6 +125,18 @@ def _lists(counts: Array, valid: Array, items: Any) -> Any:
     bitmap = None if valid.all() else pa.py_buffer(np.packbits(valid, bitorder="little"))
     buffers = [bitmap, _offsets(counts)]
     return pa.Array.from_buffers(pa.list_(items.type), len(counts), buffers, children=[items])
+
+
+def tensor_column(tensor: Array) -> Any:
+    """A list for each axis after the first. Their lengths may change from batch to batch."""
+    array = pa.array(tensor.reshape(-1), pa.binary() if tensor.dtype == BYTES else None)
+    for axis in reversed(range(1, tensor.ndim)):
+        array = lists_of(np.full(math.prod(tensor.shape[:axis]), tensor.shape[axis]), array)
+    return array
+
+
+def lists_of(counts: Array, items: Any) -> Any:
+    return _lists(counts, np.ones(len(counts), bool), items)
 
 
 def _values(column: Column, wanted: Any) -> Any:
