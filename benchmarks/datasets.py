@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -15,7 +16,6 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 import opserve_kernels as kernels
-from benchmarks.files import tabular_records
 from benchmarks.timing import print_row, print_table, race
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
@@ -89,7 +89,8 @@ def images(folder):
 
 
 def random_reads(folder):
-    kernels.write_tfrecord(folder / "rows", tabular_records() * 4)
+    pq.write_table(table_of(20_000), folder / "rows.parquet")
+    kernels.convert_tfrecord(folder / "rows.parquet", folder / "rows", format="tfrecord")
     for name in ("rows", "photos"):
         _random_reads(folder / name)
 
@@ -198,4 +199,9 @@ if __name__ == "__main__":
         write_photos(Path(name))
         print_table(["work", "opserve, records/s", "peer", "its records/s", "speed-up"])
         for part in parser.parse_args().parts:
-            parts[part](Path(name))
+            # Apart, as the tfrecord package and TensorFlow cannot share a process.
+            process = multiprocessing.get_context("spawn").Process(
+                target=parts[part], args=[Path(name)]
+            )
+            process.start()
+            process.join()

@@ -101,7 +101,7 @@ class Client(_Routes, Blocking):
         seed: int = 0,
     ) -> Conversion:
         """Writes `output`, in the format that its suffix names. It appears only on success."""
-        chosen = format_for(output, format)
+        chosen = format_for(output, format, can_shard=False)
         options = ConvertOptions(chosen, features, offset, limit, salvage, flatten, sample, seed)
         with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return self._send(files.Convert(file, sink, options))
@@ -185,7 +185,7 @@ class AsyncClient(_Routes, Awaiting):
         sample: float = 1,
         seed: int = 0,
     ) -> Conversion:
-        chosen = format_for(output, format)
+        chosen = format_for(output, format, can_shard=False)
         options = ConvertOptions(chosen, features, offset, limit, salvage, flatten, sample, seed)
         with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return await self._send(files.Convert(file, sink, options))

@@ -136,3 +136,18 @@ def test_images_are_decoded_and_resized_as_pillow_does(api, rng, format):
         api.parse_examples(
             [records[0], *kernels.encode_examples([{"features": {"image": "x"}}])], spec
         )
+
+
+def test_a_lone_record_of_scalars_is_a_row_of_its_batch(tmp_path):
+    rows = [{"id": -(2**62), "x": 0.1, "name": b"\0\xff"}, {"id": 1, "name": b""}]
+    kernels.write_tfrecord(
+        tmp_path / "data", kernels.encode_examples([{"features": row} for row in rows])
+    )
+    spec = {
+        "id": {"dtype": "int64"},
+        "x": {"dtype": "float32", "default": 2},
+        "name": {"dtype": "bytes"},
+    }
+    data = kernels.Dataset(tmp_path / "data", spec)
+    assert repr([data[0], data[1]]) == repr(data.__getitems__([0, 1]))
+    assert data[0] == rows[0] | {"x": np.float32(0.1)}

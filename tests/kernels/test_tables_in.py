@@ -208,6 +208,8 @@ def test_a_doubtful_csv_gets_a_message_that_names_the_cause(convert, saved, says
 def test_a_word_among_numbers_is_pointed_out(convert):
     with pytest.warns(UserWarning, match="row 2, column 'mass': 'kg' is not a number"):
         assert convert("mass\nkg\n1\n2\n") == examples({"mass": "kg"}, {"mass": "1"}, {"mass": "2"})
+    with pytest.warns(UserWarning, match="row 3, column 'share': '5%' has a unit"):
+        convert("share\n0\n5%\n")
     with refused("row 2, column 'mass': 'kg' is not a number"):
         convert("mass\nkg\n1\n", schema={"mass": "float32"})
 

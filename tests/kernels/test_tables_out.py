@@ -108,3 +108,9 @@ def test_a_model_takes_the_columns_of_a_table(tmp_path, rows):
     assert model(table).to_pydict() == {name: each.tolist() for name, each in scored.items()}
     assert list(scored) == ["id", "y"] and scored["id"].tolist() == list(range(5))
     assert scored["y"].tolist() == [[[-n - 0.5] * 2] * 2 for n in range(5)]
+
+
+def test_a_table_with_an_at_in_its_name_is_one_file(api, numbered, tmp_path):
+    with pytest.warns(UserWarning, match="is one file"):
+        api.convert_tfrecord(numbered, tmp_path / "run@2.parquet")
+    assert pq.read_table(tmp_path / "run@2.parquet").num_rows == 1000

@@ -69,6 +69,7 @@ def test_index_lists_each_record(run, tmp_path):
 def test_a_printed_schema_serves_for_a_table_from_a_pipe(run, tmp_path):
     (tmp_path / "a.csv").write_text("code,x\n007,0.5\n")
     (tmp_path / "b.csv").write_text("code,x\n12,1\n")
+    assert run("inspect a.csv").stdout.startswith("1 records")
     assert run("inspect a.csv --schema > schema.json").returncode == 0
     printed = run("convert - --from csv --schema schema.json -o - < b.csv").stdout
     assert json.loads(printed) == {"features": {"code": {"bytes": ["12"]}, "x": {"float32": [1]}}}

@@ -35,7 +35,7 @@ class Outline:
 
 def is_model(path: File) -> bool:
     """A TFRecord file may have any name, so the suffix alone does not decide."""
-    if path.suffix not in _READERS or not path.size:
+    if path.suffix not in _READERS or path.size is None:
         return False
     with path.open() as file:
         head = file.read(HEAD_BYTES)

@@ -144,16 +144,20 @@ def named_format(name: PathLike) -> Format | None:
     return _FORMATS.get(Path(path.stem if path.suffix in COMPRESSION_BY_SUFFIX else path).suffix)
 
 
-def format_for(output: PathLike, format: Format | None) -> Format:
+def format_for(output: PathLike, format: Format | None, can_shard: bool = True) -> Format:
     """The format that was asked for, or else the one that the output's suffix names."""
     chosen = format or named_format(output)
     if chosen == "records" and named_format(output) == "tfrecord":
         advice = "leave the format out for a TFRecord file"
         warnings.warn(f"the format records writes base64 text; {advice}", stacklevel=3)
-    if not format and SHARDED.fullmatch(os.fspath(output)):
-        if chosen not in (None, "tfrecord"):
-            raise InvalidArgument("only TFRecord files are written in shards", "output")
+    if (sharded := SHARDED.fullmatch(os.fspath(output))) and chosen in (None, "tfrecord"):
+        if not can_shard:
+            raise InvalidArgument("cannot be shards over HTTP; use opserve_kernels", "output")
         return "tfrecord"
+    if sharded:
+        if not (format or sharded[3]):
+            raise InvalidArgument("only TFRecord files are written in shards", "output")
+        warnings.warn(f"{sharded[0]} is one file, as only TFRecord comes in shards", stacklevel=3)
     if chosen is None:
         raise InvalidArgument(
             f"is required, as {os.fspath(output)!r} ends in none of {', '.join(_FORMATS)}", "format"

@@ -11,7 +11,7 @@ from opserve_kernels.records.examples.embedded import decode_embedded
 from opserve_kernels.records.examples.keys import Key, KeyTable
 from opserve_kernels.records.examples.partitions import partition
 from opserve_kernels.records.examples.pictures import decode_pictures
-from opserve_kernels.records.examples.scalars import parse_scalars
+from opserve_kernels.records.examples.scalars import Scalars
 from opserve_kernels.records.examples.scan import KIND_CODES, Columns, Records, row_splits
 from opserve_kernels.records.examples.source import Source
 from opserve_kernels.records.spans import Spans
@@ -56,7 +56,7 @@ class Parser:
         self._shapers: dict[type, Any] = _SHAPERS | {
             FixedLenFeature: partial(_fixed_len, threads=threads)
         }
-        self.has_open_shapes = any(-1 in getattr(s, "shape", ()) for s in op.features.values())
+        self._has_open_shapes = any(-1 in getattr(s, "shape", ()) for s in op.features.values())
         """Whether records that parse alone may not fit into one batch."""
         sections = enumerate((op.features, op.feature_lists))
         self._specs = {
@@ -69,10 +69,20 @@ class Parser:
             for key, spec in self._specs.items()
             for name in _keys_read(key, spec)
         )
+        self._scalars = Scalars.of(self._table, self._specs)
+
+    def rows(self, records: Records) -> list[dict[str, Any]]:
+        """A dict for each record. Their shapes need not agree."""
+        if len(records) > 1 and self._has_open_shapes:
+            return [self.rows(records[at : at + 1])[0] for at in range(len(records))]
+        row = self._scalars.row(records.spans) if self._scalars and len(records) == 1 else None
+        return (
+            [self._op.keyed_as_given(Batch(row, {})).features] if row else list(self.parse(records))
+        )
 
     def parse(self, records: Records) -> Batch:
         with budget.scratch():
-            features = parse_scalars(records.spans, self._table, self._specs)
+            features = self._scalars.columns(records.spans) if self._scalars else None
         if features is not None:
             budget.spend(memory=sum(values.nbytes for values in features.values()))
             return self._op.keyed_as_given(Batch(features, {}))

@@ -4,8 +4,10 @@ It uses the scanner's own readers, and gives way to the scanner as soon as a wan
 anything but a plain single value. So all rules and all errors stay there.
 """
 
+import ctypes
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -27,42 +29,69 @@ from opserve_schema.records.features import Feature, FixedLenFeature
 from opserve_schema.tensors.dtypes import NAMES, Array
 
 
-def parse_scalars(
-    spans: Spans, table: KeyTable, specs: Mapping[Key, Feature]
-) -> dict[str, Array] | None:
-    """The features, or None if the specs or the records need the scanner."""
-    fixed = [spec for spec in specs.values() if isinstance(spec, FixedLenFeature)]
-    if len(fixed) < len(specs) or any(s.decode or math.prod(s.shape) != 1 for s in fixed):
-        return None
-    count = len(spans)
-    stride = count | 24  # off powers of two, which share cache sets
-    budget.spend_on((len(fixed), stride), 13)
-    budget.spend(work=10 * int(spans.sizes.sum()))
-    values, kinds = (
-        np.empty((len(fixed), stride), np.int64),
-        np.zeros((count, len(fixed)), np.uint8),
-    )
-    if not _read(
-        spans.addresses, spans.sizes, table.slots, table.text, values.ravel(), kinds.ravel(), stride
-    ):
-        return None
-    wanted = bytes(KIND_CODES[NAMES[spec.dtype]] for spec in fixed)
-    complete, features = kinds.tobytes() == wanted * count, {}
-    for key, spec, bits, found in zip(specs, fixed, values[:, :count], kinds.T, strict=True):
-        kind, default = KIND_CODES[NAMES[spec.dtype]], spec.default_value
-        missing = slice(0) if complete else found != kind
-        if (gaps := len(found[missing]) > 0) and (default is None or found[missing].any()):
+class Scalars:
+    """Each way to read gives None if the records need the scanner."""
+
+    def __init__(self, table: KeyTable, specs: Mapping[str, FixedLenFeature]) -> None:
+        self._table, self._specs = table, specs
+        self._kinds = bytes(KIND_CODES[NAMES[spec.dtype]] for spec in specs.values())
+        self._have_axes = any(spec.shape for spec in specs.values())
+
+    @classmethod
+    def of(cls, table: KeyTable, specs: Mapping[Key, Feature]) -> "Scalars | None":
+        fixed = {key.name: spec for key, spec in specs.items() if isinstance(spec, FixedLenFeature)}
+        are_single = all(not spec.decode and math.prod(spec.shape) == 1 for spec in fixed.values())
+        return cls(table, fixed) if are_single and len(fixed) == len(specs) else None
+
+    def _bits(self, spans: Spans, stride: int) -> tuple[Array, Array] | None:
+        """Values by key and record, and kinds by record and key. A string is its two ends."""
+        values = np.empty((len(self._kinds), stride), np.int64)
+        kinds = np.zeros((len(spans), len(self._kinds)), np.uint8)
+        keys = self._table.slots, self._table.text
+        is_plain = _read(spans.addresses, spans.sizes, *keys, values.ravel(), kinds.ravel(), stride)
+        return (values, kinds) if is_plain else None
+
+    def columns(self, spans: Spans) -> dict[str, Array] | None:
+        count = len(spans)
+        stride = count | 24  # off powers of two, which share cache sets
+        budget.spend_on((len(self._kinds), stride), 13)
+        budget.spend(work=10 * int(spans.sizes.sum()))
+        if not (read := self._bits(spans, stride)):
             return None
-        if kind == BYTES_LIST:
-            bits[missing] = 0
-            start = bits & 0xFFFFFFFF
-            bits = Spans(spans.addresses + start, (bits >> 32) - start, spans).objects()
-        elif kind == FLOAT_LIST:
-            bits = bits.astype(np.uint32).view(np.float32)
-        if gaps and default is not None:
-            bits[missing] = default.reshape(1)
-        features[key.name] = bits.reshape(count, *spec.shape)
-    return features
+        values, kinds = read
+        complete, features = kinds.tobytes() == self._kinds * count, {}
+        for at, (name, spec) in enumerate(self._specs.items()):
+            kind, bits, found = self._kinds[at], values[at, :count], kinds[:, at]
+            missing, default = slice(0) if complete else found != kind, spec.default_value
+            if (gaps := len(found[missing]) > 0) and (default is None or found[missing].any()):
+                return None
+            if kind == BYTES_LIST:
+                bits[missing] = 0
+                start = bits & 0xFFFFFFFF
+                bits = Spans(spans.addresses + start, (bits >> 32) - start, spans).objects()
+            elif kind == FLOAT_LIST:
+                bits = bits.astype(np.uint32).view(np.float32)
+            if gaps and default is not None:
+                bits[missing] = default.reshape(1)
+            features[name] = bits.reshape(count, *spec.shape)
+        return features
+
+    def row(self, spans: Spans) -> dict[str, Any] | None:
+        """Of a lone record, for which an array for each key would cost ten times as much."""
+        read = None if self._have_axes else self._bits(spans, 1)
+        if not read or read[1].tobytes() != self._kinds:
+            return None
+        values, address = read[0].ravel(), int(spans.addresses[0])
+        floats, ends = values.view(np.float32), values.view(np.uint32).tolist()
+        row: dict[str, Any] = {}
+        for at, (name, kind) in enumerate(zip(self._specs, self._kinds, strict=True)):
+            if kind == BYTES_LIST:
+                row[name] = ctypes.string_at(
+                    address + ends[2 * at], ends[2 * at + 1] - ends[2 * at]
+                )
+            else:
+                row[name] = floats[2 * at] if kind == FLOAT_LIST else values[at]
+        return row
 
 
 @kernel()

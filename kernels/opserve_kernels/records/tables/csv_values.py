@@ -31,6 +31,7 @@ _FORMS = {
     "bool": "(?i:true|false)",
     "local": rf"-?{_WHOLE}(\.\d\d\d)*,\d+{_POWER}?|{_GROUPED.format(',', '.')}",
     "code": r"[-+]?\d+",
+    "amount": r"[-+(]?([$€£¥] ?-?\d[\d.,]*|\d[\d.,]*[ \xa0]?[%$€£¥])\)?",
 }
 _FEW_WORDS = 2  # as from a row of units, and one of totals
 
@@ -85,7 +86,7 @@ class Tally:
 
     def type(self) -> ColumnType:
         forms = self._first.keys() - {"blank"}
-        if forms & {"text", "code"} or ("bool" in forms and len(forms) > 1):
+        if forms & {"text", "code", "amount"} or ("bool" in forms and len(forms) > 1):
             return ColumnType("string", 1)
         if "local" in forms:
             raise InvalidArgument(
@@ -96,6 +97,8 @@ class Tally:
 
     def doubt(self) -> str | None:
         words, numbers = self._counts["text"], self._counts["integer"] + self._counts["float"]
+        if "amount" in self._first and not words:
+            return f"{self._first['amount']} has a unit, so the whole column is stored as text"
         if 0 < words <= _FEW_WORDS and numbers > words and not self._counts["code"]:
             return f"{self._first['text']} is not a number, so the whole column is stored as text"
         return None

@@ -28,6 +28,7 @@ from opserve_schema.records.parsed import position
 from opserve_schema.records.tfrecord import PathLike
 
 _RECORDS_AT_ONCE = 64
+_BYTES_AT_ONCE = 1 << 22  # so that they are still in a cache when they are parsed
 
 
 class Dataset:
@@ -64,6 +65,8 @@ class Dataset:
         self._files = [_plain(file, cache) for file in found]
         self._offsets = list(map(record_offsets, self._files))
         self._firsts = list(accumulate((len(each) - 1 for each in self._offsets), initial=0))
+        total_bytes = sum(int(each[-1]) for each in self._offsets)
+        self._at_once = max(_BYTES_AT_ONCE * len(self) // (total_bytes or 1), 1)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_parser"}
@@ -84,12 +87,12 @@ class Dataset:
 
     def __getitems__(self, indices: Iterable[int]) -> list[Any]:
         """Several records, faster than one by one. PyTorch's DataLoader calls it."""
-        records = self._read([position(index, self._firsts[-1]) for index in indices])
-        if not self._specs:
-            return list(records.spans.objects())
-        if self._parser.has_open_shapes:
-            return [self._parser.parse(records[at : at + 1])[0] for at in range(len(records))]
-        return list(self._parser.parse(records))
+        wanted = [position(index, self._firsts[-1]) for index in indices]
+        rows: list[Any] = []
+        for first in range(0, len(wanted), self._at_once):
+            records = self._read(wanted[first : first + self._at_once])
+            rows += self._parser.rows(records) if self._specs else list(records.spans.objects())
+        return rows
 
     @lazy
     def _parser(self) -> Parser:
@@ -123,7 +126,8 @@ class Dataset:
 def _checked(pieces: list[bytes], name: Any) -> Spans:
     """The payloads of frames that should each hold one record."""
     data = np.frombuffer(b"".join(pieces), np.uint8)
-    starts, sizes = np.empty((2, len(data) // frames.FRAME_BYTES), np.int64)
+    starts = np.empty(len(data) // frames.FRAME_BYTES, np.int64)
+    sizes = np.empty_like(starts)
     count, _, status = frames.find_frames(data, starts, sizes)
     found = [size + frames.FRAME_BYTES for size in sizes[:count].tolist()]
     if found != list(map(len, pieces)):
@@ -136,7 +140,7 @@ def _checked(pieces: list[bytes], name: Any) -> Spans:
             f"{name(row)} is not where it was: the file is damaged or has changed, or its index "
             "is stale, which `opserve index` mends"
         )
-    return Spans(starts[:count] + data.ctypes.data, sizes[:count].copy(), data)
+    return Spans(starts[:count] + data.ctypes.data, sizes[:count], data)
 
 
 def _for_rows(specs: dict[str, Feature]) -> dict[str, Feature]:

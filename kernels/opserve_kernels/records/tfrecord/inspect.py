@@ -116,7 +116,7 @@ def _report(
         skipped.append(name)
         kinds = " and ".join(KIND_NAMES[kind] for kind in summary.by_kind)
         notes.append(f"{brief(name)} is left out of the spec: it has {kinds or 'no'} values")
-    compression, *others = reader.compressions
+    compression, *others = reader.compressions or ["none"]  # a table has none
     return Report(
         records=records,
         compression="mixed" if others else compression,
