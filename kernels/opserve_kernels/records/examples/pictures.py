@@ -1,6 +1,7 @@
 """Image files inside records, as pixels."""
 
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from threading import Thread
 
 from opserve_host.memory import aligned_empty, check_fits
 from opserve_kernels.ops.images import decode_one
@@ -42,9 +43,31 @@ def decode_pictures(source: Source, spec: FixedLenFeature, threads: int) -> Arra
             raise source.fault(rows[at], f"{found}; a spec with a height and a width resizes")
         batch[at] = pixels
 
-    if min(threads, len(rows)) > 1:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(fill, range(len(rows))))
-    else:
-        list(map(fill, range(len(rows))))
+    _share_out(fill, len(rows), threads)
     return batch
+
+
+def _share_out(work: Callable[[int], None], count: int, threads: int) -> None:
+    """Raises the error of the first index that has one.
+
+    A ThreadPoolExecutor would refuse to work in a thread that outlives the main one.
+    """
+    indices, errors = iter(range(count)), {}
+
+    def take_turns() -> None:
+        for index in indices:
+            try:
+                work(index)
+            except BaseException as error:
+                errors[index] = error
+            if errors:
+                return
+
+    helpers = [Thread(target=take_turns) for _ in range(min(threads, count) - 1)]
+    for helper in helpers:
+        helper.start()
+    take_turns()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[min(errors)]

@@ -127,7 +127,7 @@ def _checked(pieces: list[bytes], name: Any) -> Spans:
     """The payloads of frames that should each hold one record."""
     data = np.frombuffer(b"".join(pieces), np.uint8)
     starts = np.empty(len(data) // frames.FRAME_BYTES, np.int64)
-    sizes = np.empty_like(starts)
+    sizes = np.empty(len(starts), np.int64)
     count, _, status = frames.find_frames(data, starts, sizes)
     found = [size + frames.FRAME_BYTES for size in sizes[:count].tolist()]
     if found != list(map(len, pieces)):
