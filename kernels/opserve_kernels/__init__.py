@@ -7,6 +7,8 @@ from opserve_kernels.graphs.model import Model as Model
 from opserve_kernels.graphs.model import load_model as load_model
 from opserve_kernels.graphs.profile import Profile as Profile
 from opserve_kernels.graphs.profile import StepProfile as StepProfile
+from opserve_kernels.porting.diff import Comparison as Comparison
+from opserve_kernels.porting.diff import diff_models as diff_models
 from opserve_kernels.prepared import PreparedConv as PreparedConv
 from opserve_kernels.records.convert import convert_tfrecord as convert_tfrecord
 from opserve_kernels.records.readers import ray_dataset as ray_dataset
@@ -25,8 +27,12 @@ from opserve_schema.public import *  # noqa: F403
 conv = calls.function(_Ops.conv)
 explain_conv = calls.function(_Ops.explain_conv)
 conv_transpose = calls.function(_Ops.conv_transpose)
+explain_conv_transpose = calls.function(_Ops.explain_conv_transpose)
+conv_grad = calls.function(_Ops.conv_grad)
+diagnose_conv = calls.function(_Ops.diagnose_conv)
 matmul = calls.function(_Ops.matmul)
 pool = calls.function(_Ops.pool)
+explain_pool = calls.function(_Ops.explain_pool)
 resize = calls.function(_Ops.resize)
 concat = calls.function(_Ops.concat)
 split = calls.function(_Ops.split)

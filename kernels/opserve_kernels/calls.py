@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import pickle
 from collections.abc import Callable, Hashable, Iterable
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,17 +18,20 @@ from opserve_kernels.planner.cache import Cache
 from opserve_kernels.planner.draft import Draft
 from opserve_kernels.planner.passes import keep, make_plan
 from opserve_kernels.planner.plan import Plan
+from opserve_kernels.porting.diagnose import diagnose
 from opserve_kernels.records.examples.decode import decode_examples
 from opserve_kernels.records.examples.encode import encode_examples
 from opserve_kernels.records.examples.parse import has_feature, parse_examples
 from opserve_schema import budget
 from opserve_schema.model import check_names, lazy, read
 from opserve_schema.ops import examples
+from opserve_schema.ops.conv import Conv
 from opserve_schema.ops.images import DecodeImage
 from opserve_schema.ops.op import ContentOp, Op, documented_as, named_tensors, roles_of
 from opserve_schema.ops.operands import Roles, map_tensors, read_operands
 from opserve_schema.ops.table import Entry
-from opserve_schema.porting.explain import ExplainConv, explain
+from opserve_schema.porting.diagnose import DiagnoseConv
+from opserve_schema.porting.explain import ExplainConv, ExplainConvTranspose, ExplainPool
 from opserve_schema.served import ServedStep
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Cached, Operand, Sources
@@ -39,7 +43,10 @@ Model = TypeVar("Model")
 IN_PROCESS = Cache(capacity=budget.GIB, most_entries=1024)
 _LONGEST_KEY = 256  # bytes of attributes, beyond which their digest stands for them
 _CONTENT_KERNELS: dict[type, Callable[[Any], Any]] = {
-    ExplainConv: explain,
+    ExplainConv: ExplainConv.explain,
+    ExplainConvTranspose: ExplainConvTranspose.explain,
+    ExplainPool: ExplainPool.explain,
+    DiagnoseConv: lambda op: diagnose(op, partial(run_once, Conv)),
     DecodeImage: decode_image,
     examples.ParseExamples: parse_examples,
     examples.DecodeExamples: decode_examples,
@@ -105,6 +112,11 @@ class Call:
         return plan
 
 
+def run_once(op: type[Op[Any]], **fields: Any) -> Any:
+    """For a trial, whose plan nobody will need again."""
+    return Call(op, fields, Sources(), Cache(), 1).run()
+
+
 def _signature(
     op: type, roles: Roles, fields: dict[str, Any], most_threads: int
 ) -> tuple[Hashable, list[Any]]:
@@ -144,10 +156,10 @@ def _run(plan: Plan, tensors: list[Any]) -> Any:
         return results[0]
     if type(plan.form) is dict:
         return dict(zip(plan.form, results, strict=True))
-    if type(plan.form) is not list:
-        return type(plan.form)(*results)
     results.reverse()
-    return [part and results.pop() for part in plan.form]
+    if type(plan.form) is list:
+        return [part and results.pop() for part in plan.form]
+    return type(plan.form)(*(part and results.pop() for part in vars(plan.form).values()))
 
 
 def function(entry: Entry[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,6 +1,7 @@
 """One exception tree for the server, the clients and in-process calls."""
 
 import difflib
+import re
 import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -157,7 +158,12 @@ def did_you_mean(given: object, names: Iterable[str]) -> str:
         return ""
     # difflib is quadratic in the length of a name.
     by_lower = {name[:100].lower(): name for name in names}
-    near = difflib.get_close_matches(given[:100].lower(), by_lower, n=1)
+    typed = given[:100].lower()
+    slips = (name for name in by_lower if abs(len(name) - len(typed)) <= 2)
+    near = difflib.get_close_matches(typed, slips, n=1, cutoff=0.7)
+    if not near and len(typed) > 2:  # it may be a word of a longer name, or the start of one
+        word = re.compile(f"(?<![a-z]){re.escape(typed)}")
+        near = sorted(filter(word.search, by_lower), key=len)
     return f"; did you mean {brief(by_lower[near[0]])}?" if near else ""
 
 

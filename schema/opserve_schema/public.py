@@ -10,7 +10,9 @@ from opserve_schema.errors import (
     Unavailable,
 )
 from opserve_schema.ops.examples import Batch, Spec
+from opserve_schema.ops.gradient import Gradients
 from opserve_schema.ops.reducing import Best
+from opserve_schema.porting.diagnose import Diagnosis
 from opserve_schema.porting.explain import Explanation
 from opserve_schema.records.features import (
     FixedLenFeature,
@@ -28,9 +30,34 @@ from opserve_schema.saved import QuantizedType, TensorType
 from opserve_schema.tensors.tensor import Cached
 
 __all__ = [
-    "Batch", "Best", "Cached", "Conversion", "DataLoss", "Explanation", "FeatureStats",
-    "FixedLenFeature", "FixedLenSequenceFeature", "InvalidArgument", "OpserveError", "Padded",
-    "QuantizedType", "Ragged", "RaggedFeature", "Report", "Sparse", "SparseFeature", "Spec",
-    "TensorType", "Timeout", "TooLarge", "Unauthenticated", "Unavailable", "VarLenFeature",
-    "float32", "int64", "string",
+    "Batch",
+    "Best",
+    "Cached",
+    "Conversion",
+    "DataLoss",
+    "Diagnosis",
+    "Explanation",
+    "FeatureStats",
+    "FixedLenFeature",
+    "FixedLenSequenceFeature",
+    "Gradients",
+    "InvalidArgument",
+    "OpserveError",
+    "Padded",
+    "QuantizedType",
+    "Ragged",
+    "RaggedFeature",
+    "Report",
+    "Sparse",
+    "SparseFeature",
+    "Spec",
+    "TensorType",
+    "Timeout",
+    "TooLarge",
+    "Unauthenticated",
+    "Unavailable",
+    "VarLenFeature",
+    "float32",
+    "int64",
+    "string",
 ]  # fmt: skip

@@ -47,10 +47,13 @@ def warn_of_damage(done: Conversion) -> None:
         print(f"opserve: salvage stopped at {place}", file=sys.stderr)
 
 
+def plain_console() -> Console:
+    width = None if sys.stdout.isatty() else 160
+    return Console(markup=False, emoji=False, highlight=False, width=width)
+
+
 def print_report(report: Report) -> None:
-    console = Console(
-        markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 160
-    )
+    console = plain_console()
     compression = "uncompressed" if report.compression == "none" else report.compression
     print(f"{report.records:,} records ({_KINDS[report.kind]}, {compression})")
     for title, features in (("feature", report.features), ("feature list", report.feature_lists)):

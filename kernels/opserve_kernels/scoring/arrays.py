@@ -38,7 +38,7 @@ def array_jobs(files: list[Given], types: Types, feeding: Feeding) -> Iterator[J
         return
     feeding.images.refuse_unless_decoding([])
     for index, (path, _) in enumerate(files):
-        arrays = _load(path)
+        arrays = load_arrays(path)
         if len(arrays) == len(types) == 1 and not (feeding.features and _is_npz(path)):
             arrays |= dict.fromkeys(keys.values(), *arrays.values())
         yield from _jobs(str(path), arrays, types, feeding, index, len(files))
@@ -48,7 +48,7 @@ def _is_npz(path: File) -> bool:
     return path.suffix == ".npz"
 
 
-def _load(path: File) -> dict[str, Array]:
+def load_arrays(path: File) -> dict[str, Array]:
     """A `.npy` is mapped, so it is read as it is needed. Neither kind may hold a pickle."""
     try:
         if not _is_npz(path):
@@ -80,7 +80,7 @@ def _together(
             arrays[keys[name]] = feed.read([path])
             decoders.append(feed.pixels)
             continue
-        found = _load(path)
+        found = load_arrays(path)
         with blaming(path.name):
             arrays[keys[name]] = _pick(found, next(iter(found)) if len(found) == 1 else keys[name])
     feeding.images.refuse_unless_decoding(decoders)

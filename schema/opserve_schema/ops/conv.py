@@ -61,6 +61,14 @@ def other_formats_that_fit(
     return [name for name in others if FilterShape.read(shape, name).fits(channels, groups)]
 
 
+def check_bias(shape: Shape | None, channels: int) -> None:
+    if shape not in (None, (channels,)):
+        raise InvalidArgument(
+            f"has shape {list(shape or ())}, but needs one value per output channel: [{channels}]",
+            "bias",
+        )
+
+
 def flops(geometry: Geometry) -> int:
     """Two for each multiply-add, padding included."""
     taps = math.prod(axis.window for axis in geometry.axes)
@@ -110,12 +118,7 @@ class ConvAttributes(WindowAttributes):
                 f"{self.groups} does not divide the filter's {filter.out_channels} output channels",
                 "groups",
             )
-        if bias_shape not in (None, (filter.out_channels,)):
-            raise InvalidArgument(
-                f"has shape {list(bias_shape or ())}, but needs one value per output channel: "
-                f"[{filter.out_channels}]",
-                "bias",
-            )
+        check_bias(bias_shape, filter.out_channels)
 
     def check_weights(self, filter_shape: Shape, bias_shape: Shape | None) -> FilterShape:
         """The rules that need no input."""
@@ -130,6 +133,12 @@ class ConvAttributes(WindowAttributes):
         self, input_shape: Shape, filter_shape: Shape, bias_shape: Shape | None
     ) -> Geometry:
         """Checks the attributes against the shapes, and resolves every spelling."""
+        if len(input_shape) + 1 == len(filter_shape) > 2:
+            raise InvalidArgument(
+                f"has shape {list(input_shape)}, an axis fewer than the filter; if it lacks the "
+                f"batch axis, that would be {[1, *input_shape]}",
+                "input",
+            )
         layout = self.layout_of(input_shape, "input")
         pads = self.stated_pads(layout)
         strides = per_spatial_axis(self.strides, layout, "strides")
@@ -145,13 +154,23 @@ class ConvAttributes(WindowAttributes):
             sizes = input_shape[layout.spatial]
             axes = place_windows(sizes, filter.windows, strides, dilations, pads, "filter")
         except InvalidArgument as error:
-            error.reason += self._format_hint(filter_shape, filter, layout, channels)
+            error.reason += self._format_hint(input_shape, filter_shape, filter, layout)
             raise
         return Geometry(layout, input_shape[0], channels, filter.out_channels, self.groups, axes)
 
-    def _format_hint(self, shape: Shape, filter: FilterShape, layout: Layout, channels: int) -> str:
+    def _format_hint(
+        self, input_shape: Shape, shape: Shape, filter: FilterShape, layout: Layout
+    ) -> str:
+        channels = input_shape[layout.channel_axis]
         fitting = other_formats_that_fit(shape, filter.format, layout, channels, self.groups)
-        return f"; the channels would fit filter_format {' or '.join(fitting)}" if fitting else ""
+        hint = f"; the channels would fit filter_format {' or '.join(fitting)}" if fitting else ""
+        pytorchs = FilterShape.read(shape, filter_formats(layout)[1])
+        if not self.data_format and pytorchs.fits(input_shape[1], self.groups):
+            hint += (
+                f"; PyTorch's shapes need data_format {layout.other.name} and filter_format "
+                f"{pytorchs.format}, and would then fit"
+            )
+        return hint
 
     def _channel_mismatch(
         self, input_shape: Shape, shape: Shape, filter: FilterShape, layout: Layout
@@ -174,9 +193,14 @@ class ConvAttributes(WindowAttributes):
         if self.groups == filter.in_channels == channels and filter.format.endswith("IO"):
             depthwise = [*filter.windows, 1, channels * filter.out_channels]
             reason += f"; reshape a TensorFlow depthwise filter to {depthwise}"
-        reason += self._format_hint(shape, filter, layout, channels)
+        reason += self._format_hint(input_shape, shape, filter, layout)
         if filter.fits(input_shape[layout.other.channel_axis], self.groups):
             reason += f"; the input would fit data_format {layout.other.name}"
+        if channels % self.groups:
+            return InvalidArgument(
+                f"{self.groups} does not divide the input's {channels} channels: the filter's {reason}",
+                "groups",
+            )
         return InvalidArgument(reason, "filter")
 
 

@@ -7,7 +7,15 @@ from typing import Annotated, Any, ClassVar, cast
 from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import Converted, Ints, Output, Size, field, frozen_model, lazy, reader
-from opserve_schema.ops.conv import ALGORITHM, BIAS, Algorithm, ConvAttributes, Layer, flops
+from opserve_schema.ops.conv import (
+    ALGORITHM,
+    BIAS,
+    Algorithm,
+    ConvAttributes,
+    Layer,
+    check_bias,
+    flops,
+)
 from opserve_schema.ops.elementwise import broadcast
 from opserve_schema.ops.op import Description, Op
 from opserve_schema.ops.operands import FLOATS, OptionalTensor, Tensor
@@ -70,35 +78,22 @@ _Sizes = Annotated[
 
 
 @frozen_model
-class ConvTranspose(Layer, Op[Output]):
-    """The gradient of the `conv` with the same filter and attributes, then bias and activation."""
-
-    name = "conv_transpose"
-    path = "/v1/conv_transpose"
-    example: ClassVar[dict[str, Any]] = {
-        "input": [[[1], [2]]],
-        "filter": [[[1]], [[10]], [[100]]],
-        "strides": 2,
-    }
-
-    input: Tensor = field("A batch, in data_format. It has the filter's O channels.")
-    filter: Tensor = field("As TensorFlow (HWIO) or PyTorch (OIHW) stores a transposed filter.")
+class TransposedAttributes(ConvAttributes):
     _: KW_ONLY
-    bias: OptionalTensor = field(BIAS, default=None)
     output_padding: _Sizes = field("Added to the smallest output size.", default=None)
     output_size: _Sizes = field("The output's spatial sizes, in place of that.", default=None)
 
-    @lazy
-    def geometry(self) -> Geometry:
+    def resolve_transposed(
+        self, shape: Shape, filter_shape: Shape, bias_shape: Shape | None
+    ) -> Geometry:
         """That of the forward convolution, whose output is our input."""
-        shape, attributes = self.input.shape, cast(ConvAttributes, self)
-        layout = self.layout_of(shape, "input")
-        pads, filter = self.stated_pads(layout), self.read_filter(self.filter.shape, layout)
+        layout, attributes = self.layout_of(shape, "input"), cast(ConvAttributes, self)
+        pads, filter = self.stated_pads(layout), self.read_filter(filter_shape, layout)
         strides = per_spatial_axis(attributes.strides, layout, "strides")
         dilations = per_spatial_axis(attributes.dilations, layout, "dilations")
         if filter.out_channels != shape[layout.channel_axis]:
             raise InvalidArgument(
-                f"shape {list(self.filter.shape)} as {filter.format} has O={filter.out_channels}, "
+                f"shape {list(filter_shape)} as {filter.format} has O={filter.out_channels}, "
                 f"but that must be the {layout.name} input's {shape[layout.channel_axis]} channels",
                 "filter",
             )
@@ -120,21 +115,42 @@ class ConvTranspose(Layer, Op[Output]):
                 "output_size",
             )
         axes = tuple(axis._replace(out=size) for axis, size in zip(axes, sizes, strict=True))
-        channels = filter.in_channels * attributes.groups, filter.out_channels
-        return Geometry(layout, shape[0], *channels, attributes.groups, axes)
+        channels = filter.in_channels * self.groups
+        check_bias(bias_shape, channels)
+        return Geometry(layout, shape[0], channels, filter.out_channels, self.groups, axes)
+
+
+@frozen_model
+class ConvTranspose(TransposedAttributes, Layer, Op[Output]):
+    """The gradient of the `conv` with the same filter and attributes, then bias and activation."""
+
+    name = "conv_transpose"
+    path = "/v1/conv_transpose"
+    example: ClassVar[dict[str, Any]] = {
+        "input": [[[1], [2]]],
+        "filter": [[[1]], [[10]], [[100]]],
+        "strides": 2,
+    }
+
+    input: Tensor = field("A batch, in data_format. It has the filter's O channels.")
+    filter: Tensor = field("As TensorFlow (HWIO) or PyTorch (OIHW) stores a transposed filter.")
+    _: KW_ONLY
+    bias: OptionalTensor = field(BIAS, default=None)
+
+    @lazy
+    def geometry(self) -> Geometry:
+        bias_shape = self.bias.shape if self.bias else None
+        return self.resolve_transposed(self.input.shape, self.filter.shape, bias_shape)
 
     def describe(self) -> Description:
         shape, channels = self.geometry.input_shape, self.geometry.in_channels
-        if self.bias and self.bias.shape != (channels,):
-            raise InvalidArgument(
-                f"has shape {list(self.bias.shape)}, but needs one value per output channel: "
-                f"[{channels}]",
-                "bias",
-            )
-        phases = math.prod(min(axis.window, axis.stride) for axis in self.geometry.axes)
-        work = flops(self.geometry) + budget.work_on(shape) + (phases - 1) * _PHASE_WORK
         dtype = self.output_dtype(self.input.dtype, self.filter.dtype, channels)
-        return Description(Operand(dtype, shape), work)
+        return Description(Operand(dtype, shape), transposed_work(self.geometry))
+
+
+def transposed_work(forward: Geometry) -> int:
+    phases = math.prod(min(axis.window, axis.stride) for axis in forward.axes)
+    return flops(forward) + budget.work_on(forward.input_shape) + (phases - 1) * _PHASE_WORK
 
 
 def _grown_size(

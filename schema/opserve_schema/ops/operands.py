@@ -60,6 +60,7 @@ _ReadIfGiven = Annotated[
 ]
 OptionalTensor = Annotated[_ReadIfGiven, Role()]
 OptionalConverted = Annotated[_ReadIfGiven, Role("converted")]
+OptionalUnlike = Annotated[_ReadIfGiven, Role("own")]
 Tensors = Annotated[
     Converted[Sequence[TensorLike], list[Operand]],
     source_reader(_read_tensors, list[forms.TensorForm]),

@@ -12,11 +12,13 @@ from opserve_schema.ops.operands import FLOATS, Tensor
 from opserve_schema.ops.window import (
     Geometry,
     OptionalPerAxis,
+    PerAxis,
     PerAxisField,
     WindowAttributes,
     per_spatial_axis,
     place_windows,
 )
+from opserve_schema.tensors.dtypes import Shape
 from opserve_schema.tensors.tensor import Operand
 
 
@@ -26,40 +28,20 @@ def reads(geometry: Geometry) -> int:
 
 
 @frozen_model
-class Pool(WindowAttributes, Op[Output]):
-    """The largest or the mean value of each window. By default, padding is not counted."""
-
-    name = "pool"
-    path = "/v1/pool"
-    kinds = FLOATS
-    example: ClassVar[dict[str, Any]] = {
-        "input": [[[1], [5], [2], [4]]],
-        "mode": "max",
-        "window": 2,
-    }
-
-    input: Tensor = field("A batch, in data_format.")
-    mode: Literal["max", "avg"] = field("NaN propagates in both.")
-    window: OptionalPerAxis = field("All of each spatial axis by default.", default=None)
+class PoolAttributes(WindowAttributes):
     _: KW_ONLY
     strides: OptionalPerAxis = field("The window by default.", default=None)
     ceil_mode: Flag = field("Keep a last, partial window, as PyTorch does.", default=False)
     dilations: PerAxisField = field("The distance between a window's taps.", default=1)
     count_padding: Flag = field("Let padding count as zeros in a mean.", default=False)
 
-    def describe(self) -> Description:
-        result = Operand(self.input.dtype, self.geometry.output_shape)
-        return Description(result, reads(self.geometry) * budget.ELEMENT_WORK)
-
-    @lazy
-    def geometry(self) -> Geometry:
-        shape = self.input.shape
+    def resolve(self, shape: Shape, window: PerAxis | None) -> Geometry:
         layout = self.layout_of(shape, "input")
         pads = self.stated_pads(layout)
         if 0 in shape[1:]:
             raise InvalidArgument(f"has shape {list(shape)}; only the batch may be empty", "input")
         sizes, channels = shape[layout.spatial], shape[layout.channel_axis]
-        windows = per_spatial_axis(sizes if self.window is None else self.window, layout, "window")
+        windows = per_spatial_axis(sizes if window is None else window, layout, "window")
         strides = per_spatial_axis(
             windows if self.strides is None else self.strides, layout, "strides"
         )
@@ -75,3 +57,29 @@ class Pool(WindowAttributes, Op[Output]):
                     "paddings" if self.paddings is not None else "explicit_paddings",
                 )
         return Geometry(layout, shape[0], channels, channels, channels, axes)
+
+
+@frozen_model
+class Pool(PoolAttributes, Op[Output]):
+    """The largest or the mean value of each window. By default, padding is not counted."""
+
+    name = "pool"
+    path = "/v1/pool"
+    kinds = FLOATS
+    example: ClassVar[dict[str, Any]] = {
+        "input": [[[1], [5], [2], [4]]],
+        "mode": "max",
+        "window": 2,
+    }
+
+    input: Tensor = field("A batch, in data_format.")
+    mode: Literal["max", "avg"] = field("NaN propagates in both.")
+    window: OptionalPerAxis = field("All of each spatial axis by default.", default=None)
+
+    def describe(self) -> Description:
+        result = Operand(self.input.dtype, self.geometry.output_shape)
+        return Description(result, reads(self.geometry) * budget.ELEMENT_WORK)
+
+    @lazy
+    def geometry(self) -> Geometry:
+        return self.resolve(self.input.shape, self.window)

@@ -9,10 +9,12 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, cast, overload
 
 from opserve_schema.ops import arrays, elementwise, examples, images, indexing, linear, reducing
 from opserve_schema.ops.conv import Conv
+from opserve_schema.ops.gradient import ConvGrad
 from opserve_schema.ops.op import Op, documented_as
 from opserve_schema.ops.pool import Pool
 from opserve_schema.ops.resize import Resize
-from opserve_schema.porting.explain import ExplainConv
+from opserve_schema.porting.diagnose import DiagnoseConv
+from opserve_schema.porting.explain import ExplainConv, ExplainConvTranspose, ExplainPool
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -68,8 +70,12 @@ class Ops:
     conv = Entry(Conv)
     explain_conv = Entry(ExplainConv)
     conv_transpose = Entry(linear.ConvTranspose)
+    explain_conv_transpose = Entry(ExplainConvTranspose)
+    conv_grad = Entry(ConvGrad)
+    diagnose_conv = Entry(DiagnoseConv)
     matmul = Entry(linear.Matmul)
     pool = Entry(Pool)
+    explain_pool = Entry(ExplainPool)
     resize = Entry(Resize)
     concat = Entry(arrays.Concat)
     split = Entry(arrays.Split)

@@ -35,6 +35,11 @@ class Axis(NamedTuple):
         """The input positions that one window spans."""
         return (self.window - 1) * self.dilation + 1
 
+    @property
+    def reach(self) -> int:
+        """The input position after the last window. It may lie short of the end, or past it."""
+        return (self.out - 1) * self.stride + self.extent - self.before
+
 
 UNIT_AXIS = Axis(size=1, window=1, stride=1, dilation=1, before=0, after=0, out=1)
 
@@ -192,17 +197,23 @@ def layout_of(shape: Shape, data_format: str | None, name: str) -> Layout:
     if not 3 <= len(shape) <= 5:
         raise InvalidArgument(
             f"has shape {list(shape)}, but needs 3 to 5 axes: batch, channels and "
-            "1 to 3 spatial ones",
+            "1 to 3 spatial ones" + _missing_batch(shape, name),
             name,
         )
     layout = Layout(len(shape) - 2, (data_format or "").startswith("NC"))
     if data_format and len(data_format) != len(shape):
         raise InvalidArgument(
             f"{data_format} has {len(data_format)} axes, but {name} has "
-            f"{len(shape)}; that would be {layout.name}",
+            f"{len(shape)}; that would be {layout.name}"
+            + (_missing_batch(shape, name) if len(data_format) == len(shape) + 1 else ""),
             "data_format",
         )
     return layout
+
+
+def _missing_batch(shape: Shape, name: str) -> str:
+    may_lack_it = name == "input" and 2 <= len(shape) < 5
+    return f"; with a batch axis, the shape is {[1, *shape]}" if may_lack_it else ""
 
 
 def _numeric_pads(paddings: Any, layout: Layout) -> tuple[Pair, ...]:
@@ -278,7 +289,7 @@ def place_windows(
         zip(sizes, windows, strides, dilations, strict=True)
     ):
         extent = (window - 1) * dilation + 1
-        before, after = pads[index] if pads else _same_pads(size, extent, stride)
+        before, after = pads[index] if pads else same_pads(size, extent, stride)
         slack = before + size + after - extent
         out = (ceil_div(slack, stride) if ceil_mode else slack // stride) + 1
         if ceil_mode and slack % stride and (out - 1) * stride >= before + size:
@@ -296,6 +307,6 @@ def place_windows(
     return tuple(axes)
 
 
-def _same_pads(size: int, extent: int, stride: int) -> Pair:
+def same_pads(size: int, extent: int, stride: int) -> Pair:
     total = max((ceil_div(size, stride) - 1) * stride + extent - size, 0)
     return total // 2, total - total // 2

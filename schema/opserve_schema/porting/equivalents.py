@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from opserve_schema.ops.conv import filter_formats
 from opserve_schema.ops.window import Geometry, Layout
+from opserve_schema.porting.layers import Layer
 
 
 class Port:
@@ -17,6 +18,8 @@ class Port:
         self.rank = self.layout.spatial_rank
         self.strides = [axis.stride for axis in geometry.axes]
         self.dilations = [axis.dilation for axis in geometry.axes]
+        self.extents = [axis.extent for axis in geometry.axes]
+        self.pads_vary = Layer(geometry, same).pads_vary
         self.pads = [[axis.before, axis.after] for axis in geometry.axes]
 
     def code(self) -> dict[str, str]:
@@ -42,6 +45,18 @@ class Port:
         lines += [*body, f"return {y}{_transpose(theirs, ours)}"]
         return f"{imports}\n\n\ndef conv(x, w, b=None):\n" + "".join(f"    {s}\n" for s in lines)
 
+    def _size_check(self, channels_first: bool) -> list[str]:
+        """The pads are written out, and SAME's depend on the size."""
+        if not self.pads_vary:
+            return []
+        sizes = "x.shape[2:]" if channels_first else "x.shape[1:-1]"
+        totals = [sum(pair) for pair in self.pads]
+        return [
+            f"axes = zip({sizes}, {self.extents}, {self.strides})",
+            f"if [max(extent - 1 - (n - 1) % stride, 0) for n, extent, stride in axes] != {totals}:",
+            '    raise ValueError("SAME has other pads at this size; `layers` suit any size")',
+        ]
+
     def _activated(self, module: str) -> list[str]:
         return [f"y = {module}.{self.activation}(y)"] if self.activation else []
 
@@ -49,7 +64,7 @@ class Port:
         # TensorFlow takes a stride or a dilation, not both.
         subsample = max(self.strides) > 1 and max(self.dilations) > 1
         padding = "SAME" if self.same and not subsample else "VALID"
-        body = []
+        body = self._size_check(False) if subsample else []
         if padding == "VALID" and any(map(any, self.pads)):
             body.append(f"x = tf.pad(x, {[[0, 0], *self.pads, [0, 0]]})")
         call = (
@@ -77,7 +92,8 @@ class Port:
         ]
 
     def _pytorch(self) -> str:
-        body = ["x, w, b = (a if a is None else torch.tensor(a) for a in (x, w, b))"]
+        body = self._size_check(True)
+        body.append("x, w, b = (a if a is None else torch.tensor(a) for a in (x, w, b))")
         padding = [before for before, _ in self.pads]
         if any(before != after for before, after in self.pads):
             last_axis_first = [pad for pair in reversed(self.pads) for pad in pair]
@@ -88,7 +104,8 @@ class Port:
         return self._function(imports, True, body, "y.numpy()")
 
     def _paddle(self) -> str:
-        body = ["x, w, b = (a if a is None else paddle.to_tensor(a) for a in (x, w, b))"]
+        body = self._size_check(True)
+        body.append("x, w, b = (a if a is None else paddle.to_tensor(a) for a in (x, w, b))")
         padding = [before for before, _ in self.pads]
         if any(before != after for before, after in self.pads):
             padding = [pad for pair in self.pads for pad in pair]
@@ -100,6 +117,7 @@ class Port:
     def _onnx(self) -> str:
         pads = [before for before, _ in self.pads] + [after for _, after in self.pads]
         body = [
+            *self._size_check(True),
             'feeds = {"x": x, "w": w} if b is None else {"x": x, "w": w, "b": b}',
             "kind = helper.np_dtype_to_tensor_dtype(x.dtype)",
             "node = helper.make_node(  # pads: all befores, then all afters",
@@ -110,11 +128,16 @@ class Port:
             'graph = helper.make_graph([node], "conv", tensors[:-1], tensors[-1:])',
             'opsets = [helper.make_opsetid("", 17)]',
             "model = helper.make_model_gen_version(graph, opset_imports=opsets)",
-            "(y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)",
+            'if x.dtype == "float64":  # for which ONNX Runtime has no Conv',
+            "    (y,) = reference.ReferenceEvaluator(model).run(None, feeds)",
+            "else:",
+            "    (y,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)",
         ]
         if self.activation:
             body.append(f"y = y.clip(0, {6 if self.activation == 'relu6' else None})")
-        return self._function("import onnxruntime\nfrom onnx import helper", True, body, "y")
+        return self._function(
+            "import onnxruntime\nfrom onnx import helper, reference", True, body, "y"
+        )
 
 
 def _transpose(source: str, target: str) -> str:

@@ -1,9 +1,9 @@
-"""Describes a convolution without computing it."""
+"""Describes a convolution, a transposed one or a pool without computing it."""
 
-import math
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import (
@@ -16,43 +16,150 @@ from opserve_schema.model import (
     lazy,
     reader,
 )
-from opserve_schema.ops.conv import ConvAttributes, flops, other_formats_that_fit
+from opserve_schema.ops.conv import ConvAttributes, FilterShape, flops
+from opserve_schema.ops.linear import TransposedAttributes
 from opserve_schema.ops.op import ContentOp
-from opserve_schema.ops.window import Axis, Geometry
+from opserve_schema.ops.pool import PoolAttributes, reads
+from opserve_schema.ops.window import Geometry, OptionalPerAxis
+from opserve_schema.porting import notes
+from opserve_schema.porting.conv_layers import ConvLayer
 from opserve_schema.porting.equivalents import Port
+from opserve_schema.porting.pool_layers import PoolLayer
 from opserve_schema.tensors.dtypes import Shape
-from opserve_schema.tensors.tensor import read_shape
+from opserve_schema.tensors.tensor import as_plain, read_shape
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """What a convolution does. Printing it gives `text` and the notes."""
+    """What a layer does. Printing it gives `text` and the notes.
 
-    output_shape: list[int]
+    `layers` has code to paste into a port, by framework. With no batch size, `flops` is for one.
+    """
+
+    output_shape: list[Any]
     pads: list[list[int]]
     strides: list[int]
     dilations: list[int]
     groups: int
-    flops: int
+    flops: Annotated[int, reader(int, int)]
     text: str
     equivalents: dict[str, str]
     notes: list[str]
     input_size: list[int]
     window: list[int]
     output_size: list[int]
+    layers: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         return "\n".join([self.text, *(f"note: {note}" for note in self.notes)])
 
 
+def _read_input_shape(given: Any) -> tuple[int | None, ...]:
+    if isinstance(sizes := as_plain(given), list | tuple) and sizes and as_plain(sizes[0]) is None:
+        return None, *read_shape([1, *sizes[1:]])[1:]
+    return read_shape(given)
+
+
+_BiasShape = Annotated[
+    Converted[Ints | None, Shape | None], reader(read_shape, list[Size], optional=True)
+]
+
+
 @frozen_model
-class ExplainConv(ConvAttributes, ContentOp[Explanation]):
+class Explain(ContentOp[Explanation]):
+    is_step = False
+    reply_key = None
+
+    input_shape: Annotated[
+        Converted[Any, tuple[int | None, ...]], reader(_read_input_shape, list[Size | None])
+    ] = field("In data_format. The batch size may be null.")
+
+    def most_work(self) -> int:
+        return 0
+
+    def __post_init__(self) -> None:
+        try:
+            self.geometry  # noqa: B018
+        except InvalidArgument as error:
+            if error.field in ("input", "filter", "bias"):
+                error.field += "_shape"
+            raise
+
+    @lazy
+    def geometry(self) -> Geometry:
+        return self.resolved(tuple(1 if size is None else size for size in self.input_shape))
+
+    def resolved(self, shape: Shape) -> Geometry:
+        raise NotImplementedError
+
+    def explain(self) -> Explanation:
+        raise NotImplementedError
+
+    def _explanation(
+        self,
+        name: str,
+        output: Shape,
+        work: int,
+        details: dict[str, Any],
+        code: dict[str, str],
+        traps: Iterable[str],
+    ) -> Explanation:
+        layout, axes, groups = self.geometry.layout, self.geometry.axes, self.geometry.groups
+        pads = [[axis.before, axis.after] for axis in axes]
+        strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+        output_shape = [self.input_shape[0], *output[1:]]
+        lines = {"stride": strides, "paddings": pads, "dilations": dilations, "groups": groups}
+        lines |= {"input dims": f"{list(self.input_shape)} {layout.name}", **details}
+        lines |= {"output dims": f"{output_shape} {layout.name}"}
+        text = [f"parameter of {name}:", *(f"  {key}: {value}" for key, value in lines.items())]
+        return Explanation(
+            output_shape=output_shape,
+            pads=pads,
+            strides=strides,
+            dilations=dilations,
+            groups=groups,
+            flops=work,
+            text="\n".join(text),
+            equivalents=code,
+            notes=list(traps),
+            input_size=[size or 0 for size in self.input_shape[layout.spatial]],
+            window=[axis.window for axis in axes],
+            output_size=list(output[layout.spatial]),
+            layers=code,
+        )
+
+
+@frozen_model
+class _WithFilter(ConvAttributes, Explain):
+    filter_shape: ShapeField = field("In filter_format.")
+    bias_shape: _BiasShape = field("The bias's shape, if there is one.", default=None)
+
+    @property
+    def weight_shapes(self) -> tuple[Shape, Shape | None]:
+        return self.filter_shape, self.bias_shape
+
+    @lazy
+    def filter(self) -> FilterShape:
+        return self.read_filter(self.filter_shape, self.geometry.layout)
+
+    @property
+    def details(self) -> dict[str, Any]:
+        bias = list(self.bias_shape) if self.bias_shape else "none"
+        return {"filter dims": f"{list(self.filter_shape)} {self.filter.format}", "bias dims": bias}
+
+    @property
+    def layer(self) -> ConvLayer:
+        return ConvLayer(
+            self.geometry, self.padding == "SAME", bool(self.bias_shape), self.activation
+        )
+
+
+@frozen_model
+class ExplainConv(_WithFilter):
     """A convolution's shape, pads and cost, its porting traps, and the same in four frameworks."""
 
     name = "explain_conv"
     path = "/v1/conv/explain"
-    is_step = False
-    reply_key = None
     example: ClassVar[dict[str, Any]] = {
         "input_shape": [1, 224, 224, 3],
         "filter_shape": [7, 7, 3, 64],
@@ -60,103 +167,75 @@ class ExplainConv(ConvAttributes, ContentOp[Explanation]):
         "padding": "SAME",
     }
 
-    input_shape: ShapeField = field("In data_format.")
-    filter_shape: ShapeField = field("In filter_format.")
-    bias_shape: Annotated[
-        Converted[Ints | None, Shape | None], reader(read_shape, list[Size], optional=True)
-    ] = field("The bias's shape, if there is one.", default=None)
+    def resolved(self, shape: Shape) -> Geometry:
+        return self.resolve(shape, *self.weight_shapes)
 
-    def most_work(self) -> int:
-        return 0
-
-    def __post_init__(self) -> None:
-        self.geometry  # noqa: B018
-
-    @lazy
-    def geometry(self) -> Geometry:
-        try:
-            return self.resolve(self.input_shape, self.filter_shape, self.bias_shape)
-        except InvalidArgument as error:
-            if error.field in ("input", "filter", "bias"):
-                error.field += "_shape"
-            raise
+    def explain(self) -> Explanation:
+        geometry, same = self.geometry, self.padding == "SAME"
+        traps = [
+            *notes.window_notes(geometry, same),
+            *notes.filter_notes(geometry, self.weight_shapes[0], self.filter),
+        ]
+        name, code = "conv_add" if self.bias_shape else "conv", self.layer.forward()
+        found = self._explanation(
+            name, geometry.output_shape, flops(geometry), self.details, code, traps
+        )
+        functions = Port(geometry, self.filter.format, self.activation, same).code()
+        return dataclasses.replace(found, equivalents=functions)
 
 
-def explain(op: ExplainConv) -> Explanation:
-    geometry, axes = op.geometry, op.geometry.axes
-    filter_format = op.read_filter(op.filter_shape, geometry.layout).format
-    pads = [[axis.before, axis.after] for axis in axes]
-    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-    lines = {
-        "stride": strides,
-        "paddings": pads,
-        "dilations": dilations,
-        "groups": geometry.groups,
-        "input dims": f"{list(op.input_shape)} {geometry.layout.name}",
-        "filter dims": f"{list(op.filter_shape)} {filter_format}",
-        "bias dims": list(op.bias_shape) if op.bias_shape else "none",
-        "output dims": f"{list(geometry.output_shape)} {geometry.layout.name}",
+@frozen_model
+class ExplainConvTranspose(TransposedAttributes, _WithFilter):
+    """The same for a transposed convolution. Its pads are cut from the output."""
+
+    name = "explain_conv_transpose"
+    path = "/v1/conv_transpose/explain"
+    example: ClassVar[dict[str, Any]] = {
+        "input_shape": [1, 14, 14, 64],
+        "filter_shape": [3, 3, 32, 64],
+        "strides": 2,
+        "padding": "SAME",
     }
-    heading = f"parameter of {'conv_add' if op.bias_shape else 'conv'}:"
-    return Explanation(
-        output_shape=list(geometry.output_shape),
-        pads=pads,
-        strides=strides,
-        dilations=dilations,
-        groups=geometry.groups,
-        flops=flops(geometry),
-        text="\n".join([heading, *(f"  {name}: {value}" for name, value in lines.items())]),
-        equivalents=Port(geometry, filter_format, op.activation, op.padding == "SAME").code(),
-        notes=list(_notes(op, filter_format)),
-        input_size=[axis.size for axis in axes],
-        window=[axis.window for axis in axes],
-        output_size=[axis.out for axis in axes],
-    )
 
+    def resolved(self, shape: Shape) -> Geometry:
+        return self.resolve_transposed(shape, *self.weight_shapes)
 
-def _notes(op: ExplainConv, filter_format: str) -> Iterator[str]:
-    layout, _, channels, _, groups, axes = op.geometry
-    # Square images would otherwise get each note twice.
-    letters_by_note: dict[str, list[str]] = {}
-    for letter, axis in zip(layout.letters, axes, strict=True):
-        for note in _axis_notes(axis, op.padding == "SAME"):
-            letters_by_note.setdefault(note, []).append(letter)
-    for note, letters in letters_by_note.items():
-        yield f"Along {' and '.join(letters)}, {note}"
-    if op.padding == "SAME" and any(axis.stride > 1 for axis in axes):
-        yield (
-            "With a stride, SAME's pads depend on the input size, so fixed pads match it only "
-            "for some sizes. PyTorch refuses padding='same' with a stride."
-        )
-    if op.padding == "SAME" and any(axis.dilation > 1 for axis in axes):
-        yield "Paddle drops the dilation under SAME, and ONNX Runtime refuses it. State the pads."
-    for other in other_formats_that_fit(op.filter_shape, filter_format, layout, channels, groups):
-        yield (
-            f"The filter's shape also fits {other}. Weights stored that way would be read as "
-            f"{filter_format} without an error."
-        )
-    if 1 < groups == channels:
-        yield (
-            "This is a depthwise convolution. TensorFlow's depthwise filter [..., C, M] "
-            "is [..., 1, C*M] here."
+    def explain(self) -> Explanation:
+        geometry = self.geometry
+        code, traps = self.layer.transposed(), notes.transposed_notes(geometry)
+        return self._explanation(
+            "conv_transpose", geometry.input_shape, flops(geometry), self.details, code, traps
         )
 
 
-def _axis_notes(axis: Axis, same: bool) -> Iterator[str]:
-    if axis.before != axis.after:
-        yield (
-            f"the pads are uneven: {axis.before} before and {axis.after} after. PyTorch's "
-            "padding argument pads both sides alike and would shift the windows, so pad first."
+@frozen_model
+class ExplainPool(PoolAttributes, Explain):
+    """A pool's shape, pads and cost, its porting traps, and the same in four frameworks."""
+
+    name = "explain_pool"
+    path = "/v1/pool/explain"
+    example: ClassVar[dict[str, Any]] = {
+        "input_shape": [1, 112, 112, 64],
+        "mode": "max",
+        "window": 3,
+        "strides": 2,
+        "padding": "SAME",
+    }
+
+    mode: Literal["max", "avg"] = field("The largest value, or the mean.")
+    window: OptionalPerAxis = field("All of each spatial axis by default.", default=None)
+
+    def resolved(self, shape: Shape) -> Geometry:
+        return self.resolve(shape, self.window)
+
+    def explain(self) -> Explanation:
+        geometry, same = self.geometry, self.padding == "SAME"
+        code = PoolLayer(geometry, same, self.mode, self.ceil_mode, self.count_padding).code()
+        traps = [
+            *notes.window_notes(geometry, same),
+            *notes.pool_notes(geometry, self.mode, self.count_padding),
+        ]
+        details = {"window": [axis.window for axis in geometry.axes]}
+        return self._explanation(
+            f"{self.mode} pool", geometry.output_shape, reads(geometry), details, code, traps
         )
-    reach = (axis.out - 1) * axis.stride + axis.extent - axis.before
-    if axis.out and reach < axis.size:
-        yield f"the last {axis.size - max(reach, 0)} of {axis.size} inputs are never read."
-        if same:
-            yield "SAME's total pad is negative and counts as 0. ONNX Runtime does not clamp it."
-    if axis.out > 1 and axis.stride > 1:
-        # Taps reach every offset only if they cover all remainders of the stride.
-        remainders = min(axis.window, axis.stride // math.gcd(axis.stride, axis.dilation))
-        if remainders < axis.stride:
-            yield f"stride {axis.stride} steps over inputs that are never read."
-    if max(axis.before, axis.after) >= axis.extent:
-        yield "the padding is as wide as the window, so an output may see nothing but zeros."

@@ -133,7 +133,8 @@ class Writer:
             return inline | {"sha256": value.sha256}
         if isinstance(value, int):
             unsafe = self.style.int64_as_string and abs(value) >= _JS_SAFE_INTEGER
-            return str(value) if unsafe else value
+            # orjson stops at 64 bits, which a count of operations may pass.
+            return str(value) if unsafe else value if value < 2**64 else orjson.Fragment(str(value))
         if isinstance(value, np.generic):
             return self._plain(value.item())
         if isinstance(value, float):

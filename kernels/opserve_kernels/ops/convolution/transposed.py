@@ -70,7 +70,7 @@ class _Weaving(Action):
 
 
 @lowers(ConvTranspose)
-def _conv_transpose(draft: Draft, op: ConvTranspose) -> Operand:
+def transposed_convolution(draft: Draft, op: ConvTranspose) -> Operand:
     form, dtype = KernelForm(draft, op.geometry), op.description.result.dtype
     _, batch, outputs, inputs, _, axes = forward = form.geometry
     backward = forward._replace(in_channels=inputs, out_channels=outputs)

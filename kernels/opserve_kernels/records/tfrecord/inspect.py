@@ -13,7 +13,7 @@ from opserve_schema import budget
 from opserve_schema.errors import DataLoss, brief
 from opserve_schema.ops.examples import Spec
 from opserve_schema.records.features import SECTIONS
-from opserve_schema.records.tfrecord import FeatureStats, Report
+from opserve_schema.records.tfrecord import FeatureStats, FoundCompression, Report
 
 
 class _KeySummary:
@@ -116,7 +116,8 @@ def _report(
         skipped.append(name)
         kinds = " and ".join(KIND_NAMES[kind] for kind in summary.by_kind)
         notes.append(f"{brief(name)} is left out of the spec: it has {kinds or 'no'} values")
-    compression, *others = reader.compressions or ["none"]  # a table has none
+    found: set[FoundCompression] = reader.compressions or {"none"}  # a table has none
+    compression, *others = found
     return Report(
         records=records,
         compression="mixed" if others else compression,

@@ -1,0 +1,1 @@
+"""Finds where a port went wrong: in one convolution, or between two models."""

@@ -1,0 +1,140 @@
+"""Finds the first layer at which two models differ, and why."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from opserve_kernels.porting.advice import Cause
+from opserve_kernels.porting.feeding import Feeding
+from opserve_kernels.porting.pairing import Pair, Walk
+from opserve_kernels.porting.tracing import Network
+from opserve_schema.errors import InvalidArgument, not_one_of
+from opserve_schema.records.tfrecord import PathLike
+from opserve_schema.tensors.dtypes import Array
+
+Framework = Literal["pytorch", "tensorflow"]
+_LOUD = 30  # noise of this size shows what small values do not, such as ReLU for ReLU6
+
+
+@dataclass(frozen=True)
+class LayerPair:
+    """The names of a layer's output in each file. A layer with no partner has only one.
+
+    Both had the same input. `error` is the largest, as a share of the largest value. For a
+    quantized layer, `steps` is its root mean square in steps, and `clipped` the share out of range.
+    """
+
+    kind: str
+    a: str | None
+    b: str | None
+    same: bool
+    error: float | None
+    steps: float | None
+    clipped: float | None
+    cause: Cause | None
+
+
+@dataclass(frozen=True)
+class Difference:
+    """`advice` has the cause in words, and then any code that makes B do as A does."""
+
+    a: str | None
+    b: str | None
+    cause: Cause
+    advice: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    same: bool
+    first: Difference | None
+    layers: list[LayerPair]
+    worst: LayerPair | None
+    """The quantized layer with the most steps of error."""
+
+
+def diff_models(
+    a: PathLike, b: PathLike, input: Any = None, *, framework: Framework | None = None
+) -> Comparison:
+    """Runs two models on one input, and pairs their layers whatever their names and fusions.
+
+    Args:
+        a: The original, as an `.onnx` or `.tflite` file.
+        b: The port.
+        input: For A: a tensor, or one for each input's name. Seeded noise by default.
+        framework: Of the code in the advice. By default PyTorch if B is ONNX, and else TensorFlow.
+    """
+    if framework not in (None, *get_args(Framework)):
+        raise not_one_of(framework, get_args(Framework), "framework")
+    networks, found, errors = (Network(a), Network(b)), [], []
+    for feeding in Feeding.each(*networks):
+        try:
+            found.append(_with(feeding, networks, input, framework or networks[1].framework))
+        except InvalidArgument as error:  # a free size may hide that the layout is wrong
+            errors.append(error)
+        if found and found[-1].same:
+            break
+    if not found:
+        raise errors[0]
+    return max(
+        found,
+        key=lambda each: (
+            each.same,
+            sum(pair.same and bool(pair.a and pair.b) for pair in each.layers),
+        ),
+    )
+
+
+def _with(
+    feeding: Feeding, networks: tuple[Network, Network], input: Any, framework: str
+) -> Comparison:
+    def values(amplitude: float = 1) -> Mapping[str, Array]:
+        return feeding.noise(amplitude) if input is None else feeding.given(input)
+
+    for run in feeding.runs(values()):
+        run.finished()  # which shows the layers, and whether they are quantized
+    found = _compared(feeding, networks, values(), framework)
+    if found.same and input is None and not any(each.grids for each in networks):
+        loud = _compared(feeding, networks, values(_LOUD), framework)
+        return loud if loud.first and loud.first.cause == "activation" else found
+    return found
+
+
+def _compared(
+    feeding: Feeding, networks: tuple[Network, Network], values: Mapping[str, Array], framework: str
+) -> Comparison:
+    """A quantized model leads, since floats can take its values as they are."""
+    a, b = feeding.runs(values)
+    if b_leads := bool(b.network.grids and not a.network.grids):
+        walk = Walk(b.finished(), a, feeding.names, "BA", framework)
+    else:
+        walk = Walk(
+            a.finished(),
+            b,
+            {theirs: ours for ours, theirs in feeding.names.items()},
+            "AB",
+            framework,
+        )
+    layers, first = [], None
+    for pair in walk.pairs():
+        references = (pair.follower, pair.lead) if b_leads else (pair.lead, pair.follower)
+        names = [
+            name and each.names.get(name, name)
+            for each, name in zip(networks, references, strict=True)
+        ]
+        layers.append(_row(pair, *names))
+        if pair.finding and not first:
+            cause, words, code = pair.finding
+            first = Difference(
+                names[0], names[1], cause, f"{words[0].upper()}{words[1:]}.\n\n{code}".strip()
+            )
+    quantized = (each for each in layers if each.steps is not None)
+    return Comparison(
+        not first, first, layers, max(quantized, key=lambda each: each.steps or 0, default=None)
+    )
+
+
+def _row(pair: Pair, *names: str | None) -> LayerPair:
+    error, steps, clipped = pair.gap[:3] if pair.gap else (None, None, None)
+    cause = pair.finding.cause if pair.finding else None
+    return LayerPair(pair.kind, names[0], names[1], not cause, error, steps, clipped, cause)

@@ -1,0 +1,86 @@
+"""Compares tensors whatever their layouts, and allows for the rounding of each."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve_kernels.porting.tracing import Grid
+from opserve_schema.tensors.dtypes import Array, Shape
+
+TOLERANCE = 2e-5
+"""Of the largest value. One float32 layer on the same input stays ten times below it."""
+HALF_TOLERANCE = 4e-3
+_STEPS = 2  # between two sound quantized layers
+
+
+def layouts(tensor: Array) -> Iterator[Array]:
+    yield tensor
+    if tensor.ndim > 2:
+        yield from (np.moveaxis(tensor, 1, -1), np.moveaxis(tensor, -1, 1))
+
+
+def _without_ones(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def laid_out(tensor: Array, shape: Shape) -> list[Array]:
+    """The ways in which it could be a tensor of that shape."""
+    if tensor.size != np.prod(shape):
+        return []
+    alike = [each for each in layouts(tensor) if _without_ones(each.shape) == _without_ones(shape)]
+    may_be_flat = len(shape) != tensor.ndim
+    return [each.reshape(shape) for each in alike or [tensor] * may_be_flat]
+
+
+class Gap(NamedTuple):
+    """Between a tensor and the one that it should equal."""
+
+    error: float
+    """The largest, as a share of the largest value."""
+    steps: float | None
+    """The root mean square, in quantization steps."""
+    clipped: float | None
+    """The share of values outside the quantized range, which count as its ends."""
+    is_rounding: bool
+    wanted: Array
+    """In the layout of the one that was found."""
+
+
+def gap(found: Array, wanted: Array, grid: Grid | None = None) -> Gap | None:
+    """None if no layout gives them one shape."""
+    gaps = [_gap(found, each, grid) for each in laid_out(wanted, found.shape)]
+    return min(gaps, key=lambda each: (not each.is_rounding, each.error), default=None)
+
+
+def agree(found: Array, wanted: Array, grid: Grid | None = None) -> bool:
+    return bool((between := gap(found, wanted, grid)) and between.is_rounding)
+
+
+def within_range(values: Array, grid: Grid | None) -> Array:
+    """A range that ends at 0 or 6 may be an activation, which the other side must have too."""
+    if not grid:
+        return values
+    low, high = grid.bounds
+    return values.clip(low or -np.inf, np.inf if abs(high - 6) < grid.step / 8 else high)
+
+
+def _gap(found: Array, wanted: Array, grid: Grid | None) -> Gap:
+    tolerance = HALF_TOLERANCE if np.float16 in (found.dtype, wanted.dtype) else TOLERANCE
+    a, b = (
+        within_range(each.astype(np.result_type(each, np.float32)), grid)
+        for each in (found, wanted)
+    )
+    with np.errstate(all="ignore"):
+        errors = np.abs(a - b)
+    if not np.isfinite(errors).all():
+        errors = np.where(
+            (a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(errors, nan=np.inf)
+        )
+        b = np.where(np.isfinite(b), b, 0)
+    worst, largest = float(errors.max(initial=0)), float(np.abs(b).max(initial=0))
+    error = min(worst / largest, 1e30) if largest else float(worst > 0)
+    if not grid:
+        return Gap(error, None, None, error <= tolerance, wanted)
+    steps = float(np.sqrt(np.mean(np.square(errors.clip(max=1e15)))) / grid.step)
+    return Gap(error, steps, float((a != found).mean()), worst <= _STEPS * grid.step, wanted)
