@@ -2,14 +2,19 @@
 
 import itertools
 import json
+import os
+import re
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 import opserve_kernels as kernels
 from benchmarks import keras_zoo
 from tests.integration import ports
-from tests.servers import OPSERVE
+from tests.servers import OPSERVE, ROOT
 
 # The cause, a part of the tensor's name in the port, and a part of the advice.
 MISTAKES = {
@@ -112,3 +117,19 @@ def test_each_quantized_layer_has_its_error_in_steps(name):
     steps = [layer["steps"] for layer in found["layers"] if layer["steps"] is not None]
     assert found["same"], found["first"]
     assert len(steps) > 0.8 * len(found["layers"]) and found["worst"]["steps"] == max(steps) > 0.25
+
+
+def test_the_case_in_the_manual(tmp_path):
+    page = (ROOT / "docs/porting.md").read_text()
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    env, printed = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, ""
+    for line in "".join(re.findall(r"```console\n(.*?)```", page, re.S)).splitlines():
+        if line.startswith("$ "):
+            printed = subprocess.run(
+                line[2:], shell=True, cwd=tmp_path, env=env, capture_output=True, text=True
+            ).stdout
+        else:  # but for the errors, whose digits vary with the CPU
+            assert " ".join(re.sub(r"\d\.\de-\d\d.*", "", line).split()) in " ".join(
+                printed.split()
+            )
+    assert printed.endswith("The models are the same.\n")

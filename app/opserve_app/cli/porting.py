@@ -85,10 +85,12 @@ def _print_verdict(found: Any) -> None:
 
     if found.worst:
         print(f"Quantization costs most at {place(found.worst)}: {found.worst.steps:.2f} steps.")
-    if found.first:
+    if (clipped := max((layer.clipped or 0 for layer in found.layers), default=0)) > 0.05:
         print(
-            f"First difference ({found.first.cause}), at {place(found.first)}:\n{found.first.advice}"
+            f"Up to {clipped:.0%} of a layer's values are out of range. On noise that may be usual."
         )
+    if first := found.first:
+        print(f"First difference ({first.cause}), at {place(first)}:\n{first.advice}")
     else:
         print(f"The models are the same{', but for quantization' * bool(found.worst)}.")
 
@@ -103,7 +105,9 @@ def diagnose(
     """Find the convolution that gave an output. Exits 1 if none did."""
     from opserve_kernels import diagnose_conv
 
-    found = diagnose_conv(*(path and _array(path) for path in (input, filter, output, bias)))
+    found = diagnose_conv(
+        _array(input), _array(filter), _array(output), _array(bias) if bias else None
+    )
     print(json.dumps(dataclasses.asdict(found)) if as_json else found)
     raise typer.Exit(0 if found.matches else 1)
 

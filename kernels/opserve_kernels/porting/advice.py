@@ -54,7 +54,7 @@ def describe(aspects: Sequence[str], a: Form, b: Form, activations: Any, framewo
     findings = []
     for aspect in aspects:
         if aspect == "activation":
-            findings.append(_activation(*activations, framework))
+            findings.append(_activation(activations[0], activations[1], framework))
         elif aspect in ("filter", "bias"):
             findings += [_weights(a, b, framework)] * (
                 aspect == "filter" or "filter" not in aspects

@@ -60,7 +60,7 @@ def cause_of(a: Form, b: Form, framework: str) -> Finding | None:
     elif not all(names):
         if not (aspects or is_rounded):
             return describe(("activation",), a, b, names, framework) if any(names) else unknown
-        if not _have_one_tail(a, b, wanted, own):
+        if not _have_one_tail(a, b, a.clipped(wanted), b.clipped(own)):
             return unknown
     if aspects:
         return describe(aspects, a, b, names, framework)
@@ -73,7 +73,7 @@ def _mends(found: Array, wanted: Array, a: Form, b: Form) -> bool:
 
 
 def _have_one_tail(a: Form, b: Form, a_sums: Array, b_sums: Array) -> bool:
-    """For activations without a name, such as PReLU: in each channel, B's points lie on A's curve."""
+    """For an activation without a name, such as PReLU: B's points must lie on A's curves."""
     if not a.op or a_sums.shape[-1] != b_sums.shape[-1]:
         return False
     grid, channels = a.grid or b.grid, a_sums.shape[-1]
@@ -102,6 +102,8 @@ def _align(a: Form, b: Form) -> bool:
     x, other = a.fields["input"], b.fields["input"]
     if x.ndim == 2 and x.shape == other.shape and not agree(other, x, a.grid or b.grid):
         b.take_order_of(x)
+    if (a.grid or b.grid) and x.shape == other.shape and _is_clipped(x, b.fields["input"]):
+        b.fields["input"] = x
     share, (filter, other) = rounding(a, b), (each.fields["filter"] for each in (a, b))
     if not share or filter.shape != other.shape:
         return False
@@ -113,6 +115,12 @@ def _align(a: Form, b: Form) -> bool:
     if np.abs(a.fields["bias"] - b.fields["bias"]).max() <= allowed:
         b.fields["bias"] = a.fields["bias"]
     return True
+
+
+def _is_clipped(x: Array, other: Array) -> bool:
+    """Whether they are one tensor, which a side has quantized on its way into the layer."""
+    low, high = max(x.min(), other.min()), min(x.max(), other.max())
+    return bool(np.abs(x.clip(low, high) - other.clip(low, high)).max() <= (high - low) / 100)
 
 
 def _choices(a: Fields, b: Fields) -> Iterator[tuple[str, ...]]:

@@ -61,7 +61,10 @@ def diagnose(op: DiagnoseConv, convolve: Callable[..., Array]) -> Diagnosis:
             matches.append(match)
         elif badness[activation] < least:
             found = where_errors_lie(_last(errors[activation], reading.layout), tolerance, scale)
-            least, closest = badness[activation], Closest(*vars(match).values(), *found)
+            least, closest = (
+                badness[activation],
+                Closest(arguments, match.flipped, match.error, *found),
+            )
     return Diagnosis(matches, None if matches else closest)
 
 
@@ -177,7 +180,7 @@ def _probes(y: Array) -> Iterator[tuple[int, Any, Any]]:
 
 
 def _sums(x: Array, w: Array, output: Any, choices: list[list[Axis]]) -> Array:
-    """One output under every combination of choices. `x` is one sample, with one group's channels."""
+    """One output under every combination of choices. `x` is one sample of one group."""
     tables = [np.array(each).T for each in choices]
     sums = np.zeros(list(map(len, choices)))
     for tap in np.ndindex(w.shape[:-1]):

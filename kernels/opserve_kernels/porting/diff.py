@@ -69,7 +69,7 @@ def diff_models(
     networks, found, errors = (Network(a), Network(b)), [], []
     for feeding in Feeding.each(*networks):
         try:
-            found.append(_with(feeding, networks, input, framework or networks[1].framework))
+            found.append(_with(feeding, input, framework or networks[1].framework))
         except InvalidArgument as error:  # a free size may hide that the layout is wrong
             errors.append(error)
         if found and found[-1].same:
@@ -85,36 +85,30 @@ def diff_models(
     )
 
 
-def _with(
-    feeding: Feeding, networks: tuple[Network, Network], input: Any, framework: str
-) -> Comparison:
-    def values(amplitude: float = 1) -> Mapping[str, Array]:
-        return feeding.noise(amplitude) if input is None else feeding.given(input)
-
-    for run in feeding.runs(values()):
+def _with(feeding: Feeding, input: Any, framework: str) -> Comparison:
+    values = feeding.noise() if input is None else feeding.given(input)
+    for run in feeding.runs(values):
         run.finished()  # which shows the layers, and whether they are quantized
-    found = _compared(feeding, networks, values(), framework)
-    if found.same and input is None and not any(each.grids for each in networks):
-        loud = _compared(feeding, networks, values(_LOUD), framework)
+    if input is not None:
+        return _compared(feeding, values, framework, is_noise=False)
+    found = _compared(feeding, feeding.noise(), framework)
+    if found.same and not found.worst:
+        loud = _compared(feeding, feeding.noise(_LOUD), framework)
         return loud if loud.first and loud.first.cause == "activation" else found
     return found
 
 
 def _compared(
-    feeding: Feeding, networks: tuple[Network, Network], values: Mapping[str, Array], framework: str
+    feeding: Feeding, values: Mapping[str, Array], framework: str, is_noise: bool = True
 ) -> Comparison:
     """A quantized model leads, since floats can take its values as they are."""
     a, b = feeding.runs(values)
+    networks = a.network, b.network
     if b_leads := bool(b.network.grids and not a.network.grids):
-        walk = Walk(b.finished(), a, feeding.names, "BA", framework)
+        walk = Walk(b.finished(), a, feeding.names, "BA", framework, not is_noise)
     else:
-        walk = Walk(
-            a.finished(),
-            b,
-            {theirs: ours for ours, theirs in feeding.names.items()},
-            "AB",
-            framework,
-        )
+        inputs = {theirs: ours for ours, theirs in feeding.names.items()}
+        walk = Walk(a.finished(), b, inputs, "AB", framework, not is_noise)
     layers, first = [], None
     for pair in walk.pairs():
         references = (pair.follower, pair.lead) if b_leads else (pair.lead, pair.follower)

@@ -78,7 +78,8 @@ class Feeding:
         return _grid_at(self._a, name) or _grid_at(self._b, self.names[name])
 
     def noise(self, amplitude: float = 1) -> dict[str, Array]:
-        random, values = np.random.default_rng(0), {}
+        random = np.random.default_rng(0)
+        values: dict[str, Array] = {}
         for name, (shape, _) in self._arrangement.items():
             dtypes = {self._a.inputs[name].dtype, self._b.inputs[self.names[name]].dtype}
             if grid := self._grid(name):

@@ -72,6 +72,8 @@ class Form:
         self.layer, self._run = layer, run
         self.output, self.grid = run.real(layer.output), run.network.grids.get(layer.output)
         self.has_integer_weights = bool(run.network.has_integer_weights or run.network.grids)
+        inner = (run.network.grids.get(each.writes[0]) for each in layer.traces[:-1])
+        self._inner_grid = next((grid for grid in inner if grid and grid != self.grid), None)
         self.source_shape = run.real(layer.sources[0]).shape
         self.is_first = layer.sources[0] in run.network.inputs
         self.stored_filter: Array | None = None
@@ -198,7 +200,7 @@ class Form:
         self.fields |= {"count_padding": True} if is_mean else {}
 
     def _affine_start(self, core: Call | None) -> Iterator[tuple[Trace, tuple[Any, Any]]]:
-        """The scales and shifts that the tail starts with. A scalar one may be of the activation."""
+        """The scales and shifts that the tail starts with. A scalar may be the activation's."""
         steps: list[tuple[Trace, tuple[Any, Any] | None]] = []
         for trace in self.layer.traces:
             calls = trace.calls
@@ -227,7 +229,7 @@ class Form:
 
     def _fold(self, factors: list[tuple[Any, Any]]) -> None:
         fields = self.fields
-        channels = fields.get("filter", fields["input"]).shape[-1]
+        channels = fields["filter" if "filter" in fields else "input"].shape[-1]
         scale, shift = np.ones(channels), fields.get("bias", np.zeros(channels))
         for times, plus in factors:
             if {np.size(times), np.size(plus)} <= {1, channels}:
@@ -274,12 +276,17 @@ class Form:
             fields["filter"] = fields["filter"].swapaxes(-1, -2)
         return np.asarray(run_once(self.op, input=x, **fields) * scale + shift)
 
+    def clipped(self, sums: Array) -> Array:
+        """A quantized model may round the sums, before an activation of several nodes."""
+        return sums.clip(*self._inner_grid.bounds) if self._inner_grid else sums
+
     def activations(self, sums: Array) -> list[str]:
         """The names of the functions that turn those into its output."""
         allowed = 10 * TOLERANCE * np.abs(self.output).max() + TOLERANCE * np.abs(sums).max()
         allowed += 3e-3 * np.abs(sums).max() * (self.output.dtype == np.float16)
         allowed += 2 * self.grid.step if self.grid else 0
-        sums, names = np.ascontiguousarray(sums, np.float64), []
+        allowed += 2 * self._inner_grid.step if self._inner_grid else 0
+        sums, names = np.ascontiguousarray(self.clipped(sums), np.float64), []
         for y in laid_out(self.output, sums.shape):
             for name, function in (_ACTIVATIONS | _sloped(sums, y)).items():
                 if np.abs(within_range(function(sums), self.grid) - y).max() <= allowed:

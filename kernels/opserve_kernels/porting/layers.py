@@ -1,7 +1,7 @@
 """Groups a model's nodes into layers, so that exports which fuse differently still line up.
 
-A layer is a *core* and its *tail*: the elementwise nodes that nothing else reads between. Nodes that
-only move, pad or convert values are glue between layers.
+A layer is a *core* and its *tail*: the elementwise nodes that nothing else reads between.
+Nodes that only move, pad or convert values are glue between layers.
 """
 
 from collections import defaultdict
@@ -29,13 +29,15 @@ _OP_TYPES = {
     "reduce": "GlobalAveragePool GlobalMaxPool ReduceMean ReduceMax ReduceSum MEAN REDUCE_MAX SUM",
     "softmax": "Softmax SOFTMAX",
     "concat": "Concat CONCATENATION",
-    "move": "Reshape Transpose Flatten Squeeze Unsqueeze Identity Dropout RESHAPE TRANSPOSE SQUEEZE EXPAND_DIMS",
+    "move": "Reshape Transpose Flatten Squeeze Unsqueeze Identity Dropout "
+    "RESHAPE TRANSPOSE SQUEEZE EXPAND_DIMS",
     "slice": "Slice SLICE STRIDED_SLICE",
     "pad": "Pad PAD PADV2 MIRROR_PAD",
     "convert": "Cast QuantizeLinear DequantizeLinear CAST QUANTIZE DEQUANTIZE",
 }
 _KINDS = {op_type: kind for kind, op_types in _OP_TYPES.items() for op_type in op_types.split()}
 _ELEMENTWISE = {Affine, Binary, Cast, Dequantize, Quantize, Reshape, Round, Unary, Where}
+_AHEAD = 24  # layers, in which two models that are cut differently must meet again
 _GLUE = ("move", "pad", "convert")
 _CROPS = [["conv_transpose", *["slice"] * axes] for axes in (1, 2, 3)]
 WEIGHTED = ("conv", "conv_transpose", "dense")
@@ -132,3 +134,13 @@ class Layers(list[Layer]):
 
     def after(self, name: str) -> list[Layer]:
         return [layer for layer in self if name in layer.sources]
+
+    def downstream(self, names: list[str], most_weighted: int) -> list[Layer]:
+        """The nearest layers that depend on those tensors."""
+        depths, found = dict.fromkeys(names, 0), []
+        for layer in self:
+            known = [depths[each] for each in layer.sources if each in depths]
+            if known and (depth := min(known) + (layer.kind in WEIGHTED)) <= most_weighted:
+                depths[layer.output] = depth
+                found.append(layer)
+        return found[:_AHEAD]

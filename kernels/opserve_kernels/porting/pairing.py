@@ -1,28 +1,23 @@
-"""Walks one model's layers beside another's, and finds each one's partner.
-
-The *lead* runs as it is. After each layer the *follower* goes on from the lead's values, so that
-both of a pair have one input, and an early difference is not blamed on later layers.
-"""
+"""Walks the follower's layers, and judges each: the same, cut differently, changed, or extra."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opserve_kernels.porting.advice import Finding
 from opserve_kernels.porting.causes import ROUNDING, cause_of
 from opserve_kernels.porting.forms import Form
-from opserve_kernels.porting.layers import WEIGHTED, Layer, Layers
-from opserve_kernels.porting.matching import HALF_TOLERANCE, Gap, gap, layouts
+from opserve_kernels.porting.layers import WEIGHTED, Layer
+from opserve_kernels.porting.matching import HALF_TOLERANCE, Gap
+from opserve_kernels.porting.partners import Partners
 from opserve_kernels.porting.tracing import Run
 from opserve_schema.errors import InvalidArgument
-from opserve_schema.tensors.dtypes import Array
 
-_AHEAD = 24  # layers, in which two models that are cut differently must meet again
-_MOST_MISSING = 12
+_MOST_MISSING = 12  # layers with weights
 _MOST_SEARCHED = 3  # differences; after those, the models are hardly the same one
-_LOSSY = 0.1  # of the largest value: rounding that loses more is a fault
+_MOST_CLIPPED, _COARSEST = 0.3, 0.2
 
 
 class Pair(NamedTuple):
@@ -35,240 +30,149 @@ class Pair(NamedTuple):
     finding: Finding | None = None
 
 
-class Walk:
+class Walk(Partners):
     def __init__(
-        self, lead: Run, follower: Run, inputs: dict[str, str], sides: str, framework: str
+        self,
+        lead: Run,
+        follower: Run,
+        inputs: dict[str, str],
+        sides: str,
+        framework: str,
+        judges_ranges: bool,
     ) -> None:
         """`inputs` maps the follower's to the lead's, and `sides` calls the two A or B."""
-        self._lead, self._run, self._sides, self._framework = lead, follower, sides, framework
-        self._theirs, self._ours = Layers(lead.network), Layers(follower.network)
-        self._partners = dict(inputs)
+        super().__init__(lead, follower, inputs)
+        self._sides, self._framework, self._faults = sides, framework, 0
+        self._judges_ranges = judges_ranges
+        """Not on noise, which may lie far from what a model was calibrated for."""
         self._excused: set[Layer] = set()
-        """The follower's layers on the way to one whose partner is known."""
-        self._faults = 0
-        self._drift = HALF_TOLERANCE * (
-            lead.network.has_half_weights or follower.network.has_half_weights
-        )
+        """Our layers on the way to one whose partner is known."""
 
     def pairs(self) -> Iterator[Pair]:
         try:
-            for layer in self._ours:
+            for layer in self.ours:
                 pair = self._pair(layer)
                 self._faults += bool(pair.finding)
                 yield pair
-            yield from self._outputs()
+            yield from () if self._faults else self._outputs()
         except InvalidArgument:  # after a fault, the lead's shapes may not suit the follower
             if not self._faults:
                 raise
 
-    def _gap(self, run: Run, ours: str, theirs: str) -> Gap | None:
-        grid = self._lead.network.grids.get(theirs) or run.network.grids.get(ours)
-        return gap(run.real(ours), self._lead.real(theirs), grid)
-
-    def _equal_to(
-        self, run: Run, layer: Layer, candidates: list[Layer], error: float = 0
-    ) -> Layer | None:
-        for other in candidates:
-            if (found := self._gap(run, layer.output, other.output)) and (
-                found.is_rounding or found.error < error
-            ):
-                return other
-        return None
-
     def _pair(self, layer: Layer) -> Pair:
-        near = self._counterparts(layer)
-        if other := self._equal_to(
-            self._run, layer, near[:1] if self._lead.network.grids else near
-        ):
+        other, alone = (
+            next(iter(self.counterparts(layer)), None),
+            Pair(layer.kind, None, layer.output),
+        )
+        if other and self.agree(layer.output, other.output):
             return self._joined(layer, other)
-        alone = Pair(layer.kind, None, layer.output)
-        if layer in self._excused or (not near and self._faults):
+        finding = self._cause(layer, other) if other and layer not in self._excused else None
+        if other and layer not in self._excused and finding in (None, ROUNDING):
+            return self._joined(layer, other)
+        for candidate in self.candidates(layer):
+            if self.agree(layer.output, candidate.output):
+                return self._joined(layer, candidate)
+        if layer in self._excused or (not other and self._faults):
             return alone
-        finding = self._cause(layer, near[0]) if near else None
-        if near and finding in (None, ROUNDING):
-            pair = self._joined(layer, near[0])
-            is_lossy = finding and pair.gap and pair.gap.error > _LOSSY
-            return pair._replace(finding=finding if is_lossy else None)
         if self._faults < _MOST_SEARCHED:
-            if other := self._equal_to(self._run, layer, self._downstream_of_sources(layer)):
-                return self._joined(layer, other)
             # Quantization is so coarse that a small fault would soon be lost in it.
-            is_proven = finding and finding.cause != "unknown" and self._lead.network.grids
-            if not is_proven and self._meet_again(layer):
+            stands = finding and finding.cause != "unknown" and self.lead.network.grids
+            if not stands and self._meet_again(layer):
                 return alone
-            is_vague = not finding or finding.cause in ("unknown", "weights", "structure")
-            if is_vague and (pair_found := self._missing(layer, near)):
-                return pair_found
-        if not near:
-            return alone._replace(finding=self._only_in(1, layer))
-        return self._joined(layer, near[0], finding)
+            is_vague = finding and finding.cause in ("unknown", "weights", "structure")
+            if other and is_vague and (pair := self._unshared(layer, other)):
+                return pair
+        return (
+            self._joined(layer, other, finding)
+            if other
+            else alone._replace(finding=self._only_in(1, layer))
+        )
 
     def _cause(self, layer: Layer, other: Layer) -> Finding | None:
-        forms = Form(other, self._lead), Form(layer, self._run)
+        forms = Form(other, self.lead), Form(layer, self.follower)
         a, b = forms if self._sides == "AB" else forms[::-1]
         finding = cause_of(a, b, self._framework)
-        nexts = [self._theirs.after(other.output), self._ours.after(layer.output)]
-        joins = [[each for each in layers if each.kind == "join"] for layers in nexts]
-        if finding and finding.cause == "activation" and bool(joins[0]) != bool(joins[1]):
-            side = int(bool(joins[1]))
-            if len(nexts[side]) == 1:  # the activation is there, but behind a residual
-                return Finding(
-                    "structure", f"only {self._sides[side]} adds a residual before the activation"
-                )
+        nexts = self.theirs.after(other.output), self.ours.after(layer.output)
+        kinds = [[each.kind for each in layers] for layers in nexts]
+        for side in (0, 1) if finding and finding.cause == "activation" else ():
+            if kinds[side] == ["join"] and "join" not in kinds[1 - side]:
+                words = f"only {self._sides[side]} adds a residual before the activation"
+                return Finding("structure", words)
         return finding
 
     def _joined(self, layer: Layer, other: Layer, finding: Finding | None = None) -> Pair:
-        found = self._gap(self._run, layer.output, other.output)
-        names = [self._blamed(other, self._lead, finding), self._blamed(layer, self._run, finding)]
-        self._partners[layer.output] = other.output
-        self._feed(self._run, layer.output, other.output, found)
-        return Pair(other.kind, names[0], names[1], found, finding)
-
-    def _blamed(self, layer: Layer, run: Run, finding: Finding | None) -> str:
-        """The first of its tensors that the cause changes."""
-        if not finding or finding.cause in ("activation", "quantization", "unknown"):
-            return layer.output
-        return (
-            Form(layer, run).last_affine
-            if finding.cause == "normalization"
-            else layer.core.writes[0]
-        )
-
-    def _feed(self, run: Run, ours: str, theirs: str, found: Gap | None = None) -> None:
-        own, found = np.asarray(self._run.stored(ours)), found or self._gap(self._run, ours, theirs)
-        values = found.wanted if found else _nearest_layout(self._lead.real(theirs), own.shape)
-        if values.ndim == own.ndim:
-            run.put(ours, values, own.dtype)
-
-    def _counterparts(self, layer: Layer) -> list[Layer]:
-        """The lead's free layers that read what it reads, the most alike first."""
-        sources, taken = (
-            {self._partners.get(each) for each in layer.sources},
-            set(self._partners.values()),
-        )
-        free = [
-            each
-            for each in self._theirs
-            if each.output not in taken and sources.intersection(each.sources)
-        ]
-
-        def unlikeness(other: Layer) -> tuple[Any, ...]:
-            found = self._gap(self._run, layer.output, other.output)
-            is_equal = bool(found and found.is_rounding)
-            return (
-                not is_equal,
-                set(other.sources) != sources,
-                other.kind != layer.kind,
-                self._weights_apart(layer, other),
-                found.error if found else np.inf,
-            )
-
-        return sorted(free, key=unlikeness) if len(free) > 1 else free
-
-    def _weights_apart(self, layer: Layer, other: Layer) -> float:
-        """By a number for each channel that minds neither its scale nor the order of its weights."""
-        filters = [Form(layer, self._run).stored_filter, Form(other, self._lead).stored_filter]
-        if filters[0] is None or filters[1] is None or filters[0].shape[-1] != filters[1].shape[-1]:
-            return np.inf
-        columns = [each.reshape(-1, each.shape[-1]) for each in filters if each is not None]
-        first, second = (
-            abs(each.sum(0)) / (np.linalg.norm(each, axis=0) + 1e-30) for each in columns
-        )
-        return float(abs(first - second).mean())
-
-    def _downstream_of_sources(self, layer: Layer) -> list[Layer]:
-        """The lead's next layers, after those that it reads from."""
-        partners = [self._partners[each] for each in self._roots(layer)]
-        own = [self._theirs.by_output[each] for each in partners if each in self._theirs.by_output]
-        return [*_downstream(self._theirs, partners), *own * (layer.kind == "elementwise")]
-
-    def _roots(self, layer: Layer) -> list[str]:
-        """The nearest tensors before it that have partners."""
-        roots, waiting = [], list(layer.sources)
-        for name in waiting:
-            if name in self._partners:
-                roots.append(name)
-            elif name in self._ours.by_output:
-                waiting += [
-                    each for each in self._ours.by_output[name].sources if each not in waiting
-                ]
-        return roots
+        found = self.gap(layer.output, other.output)
+        finding = finding or (_ill_fitting(found) if self._judges_ranges else None)
+        names = _blamed(other, self.lead, finding), _blamed(layer, self.follower, finding)
+        self.partners[layer.output] = other.output
+        self.feed(layer.output, other.output, self.follower)
+        return Pair(other.kind, *names, found, finding)
 
     def _meet_again(self, layer: Layer) -> bool:
         """Whether a layer soon after it agrees, so that the models are only cut differently."""
-        ahead, others, path = self._run.copy(), self._downstream_of_sources(layer), [layer]
-        for later in _downstream(
-            self._ours, [layer.output], most_weighted=2 - (layer.kind in WEIGHTED)
-        ):
+        ahead, others = self.follower.copy(), self.candidates(layer)
+        drift = HALF_TOLERANCE * (
+            self.lead.network.has_half_weights or ahead.network.has_half_weights
+        )
+        for later in self.ours.downstream([layer.output], 2 - (layer.kind in WEIGHTED)):
             values = ahead.real(later.output).astype(np.float64)
             is_telling = np.ptp(values) > 0.01 * np.abs(values).max() and later.kind != "softmax"
-            if is_telling and self._equal_to(ahead, later, others, self._drift):
-                self._excused |= {each for each in path if _leads_to(self._ours, each, later)}
+            if is_telling and any(
+                self.agree(later.output, each.output, ahead, drift) for each in others
+            ):
+                self._excuse_before(later)
                 return True
-            path.append(later)
         return False
 
-    def _missing(self, layer: Layer, near: list[Layer]) -> Pair | None:
-        """Tries leaving out the layers that only one of the two may have."""
-        if len(layer.sources) > 1 or not near or (source := layer.sources[0]) not in self._partners:
-            return None
-        for other in _downstream(self._theirs, [near[0].output], _MOST_MISSING):
-            if other.kind == layer.kind and self._gives(layer, source, other):
-                self._run = self._fed(layer, source, other.sources[0])
-                pair = self._joined(layer, other)
-                return pair._replace(
-                    kind=near[0].kind,
-                    lead=near[0].output,
-                    gap=None,
-                    finding=self._only_in(0, near[0]),
-                )
-        for later in _downstream(self._ours, [layer.output], _MOST_MISSING):
-            if (
-                later.kind == near[0].kind
-                and len(later.sources) == 1
-                and self._gives(later, later.sources[0], near[0])
-            ):
-                self._excused |= {each for each in self._ours if _leads_to(self._ours, each, later)}
-                self._partners[later.sources[0]] = near[0].sources[0]
-                self._run = self._fed(later, later.sources[0], near[0].sources[0])
-                return Pair(layer.kind, near[0].output, layer.output, None, self._only_in(1, layer))
+    def _excuse_before(self, later: Layer) -> None:
+        waiting = list(later.sources)
+        for name in waiting:
+            earlier = self.ours.by_output.get(name)
+            if earlier and name not in self.partners and earlier not in self._excused:
+                self._excused.add(earlier)
+                waiting += earlier.sources
+
+    def _unshared(self, layer: Layer, other: Layer) -> Pair | None:
+        """Tries leaving out layers that only one of the two may have."""
+        for theirs in self.theirs.downstream([other.output], _MOST_MISSING):
+            if trial := self._trial(layer, theirs):
+                self.follower = trial
+                self._joined(layer, theirs)
+                return Pair(other.kind, other.output, layer.output, None, self._only_in(0, other))
+        for ours in self.ours.downstream([layer.output], _MOST_MISSING):
+            if trial := self._trial(ours, other):
+                self._excuse_before(ours)
+                self.follower, self.partners[ours.sources[0]] = trial, other.sources[0]
+                return Pair(layer.kind, other.output, layer.output, None, self._only_in(1, layer))
         return None
 
-    def _fed(self, layer: Layer, ours: str, theirs: str) -> Run:
-        """A run in which that layer has the lead's tensor for its input."""
-        run = self._run.copy()
-        self._feed(run, ours, theirs)
-        run.forget(layer.output, ours)
-        return run
-
-    def _gives(self, layer: Layer, source: str, other: Layer) -> bool:
+    def _trial(self, layer: Layer, other: Layer) -> Run | None:
+        """The run in which ours gets the input of theirs, if it then gives the same."""
+        if layer.kind != other.kind or len(layer.sources) > 1:
+            return None
         with suppress(InvalidArgument):
-            run = self._fed(layer, source, other.sources[0])
-            found = self._gap(run, layer.output, other.output)
-            return (
-                bool(found and (found.is_rounding or (found.steps or np.inf) < 2))
-                and np.ptp(found.wanted) > 0
-            )  # type: ignore[union-attr]
-        return False
+            found = self.gap(
+                layer.output, other.output, run := self.with_input(layer, other.sources[0])
+            )
+            if found and (found.is_rounding or (found.steps or 2) < 2) and np.ptp(found.wanted):
+                return run
+        return None
 
     def _only_in(self, side: int, layer: Layer) -> Finding:
-        inputs = (self._lead, self._run)[side].network.inputs
-        prepares = layer.sources[0] in inputs and layer.kind not in (*WEIGHTED, "pool")
-        what = f"only {self._sides[side]} has this {layer.kind} layer"
-        return (
-            Finding("input", f"{what}, which changes the input")
-            if prepares
-            else Finding("structure", what)
-        )
+        words = f"only {self._sides[side]} has this {layer.kind} layer"
+        is_first = layer.sources[0] in (self.lead, self.follower)[side].network.inputs
+        if is_first and layer.kind not in (*WEIGHTED, "pool"):
+            return Finding("input", f"{words}, which changes the input")
+        return Finding("structure", words)
 
     def _outputs(self) -> Iterator[Pair]:
         """Glue after the last layers may differ too, and the lead may go on."""
-        ours = self._run.network.outputs
-        for theirs in self._lead.network.outputs if not self._faults else ():
-            if any(self._delivers(each, theirs) for each in ours):
+        ours = self.follower.network.outputs
+        for theirs in self.lead.network.outputs:
+            last = self.theirs.by_output.get(self.theirs.source_of(theirs))
+            if any(self.agree(each, theirs) for each in ours):
                 continue
-            last = self._theirs.by_output.get(self._theirs.source_of(theirs))
-            if last and last.output not in self._partners.values():
+            if last and last.output not in self.partners.values():
                 yield Pair(last.kind, last.output, ours[0], None, self._only_in(0, last))
             else:
                 words = "the last layers agree, but the outputs are then arranged differently"
@@ -276,31 +180,27 @@ class Walk:
                     "output",
                     theirs,
                     ours[0],
-                    self._gap(self._run, ours[0], theirs),
+                    self.gap(ours[0], theirs),
                     Finding("structure", words),
                 )
 
-    def _delivers(self, ours: str, theirs: str) -> bool:
-        return bool((found := self._gap(self._run, ours, theirs)) and found.is_rounding)
+
+def _ill_fitting(found: Gap | None) -> Finding | None:
+    """Rounding is no fault, but a range that does not suit the values is."""
+    advice = "; calibrate the model on inputs like this one"
+    if found and (found.clipped or 0) > _MOST_CLIPPED:
+        return Finding(
+            "quantization", f"{found.clipped:.0%} of the values are out of range{advice}"
+        )
+    if found and found.is_rounding and found.error > _COARSEST and found.wanted.size > 1000:
+        return Finding("quantization", f"the values span only a few steps{advice}")
+    return None
 
 
-def _nearest_layout(values: Array, shape: tuple[int, ...]) -> Array:
-    def distance(each: Array) -> int:
-        return sum(abs(one - other) for one, other in zip(each.shape, shape, strict=False))
-
-    return min(layouts(values), key=distance)
-
-
-def _downstream(layers: Layers, names: list[str], most_weighted: int = 3) -> list[Layer]:
-    """The nearest layers that depend on those tensors."""
-    depths, found = dict.fromkeys(names, 0), []
-    for layer in layers:
-        known = [depths[each] for each in layer.sources if each in depths]
-        if known and (depth := min(known) + (layer.kind in WEIGHTED)) <= most_weighted:
-            depths[layer.output] = depth
-            found.append(layer)
-    return found[:_AHEAD]
-
-
-def _leads_to(layers: Layers, layer: Layer, later: Layer) -> bool:
-    return later in _downstream(layers, [layer.output], _MOST_MISSING)
+def _blamed(layer: Layer, run: Run, finding: Finding | None) -> str:
+    """The first of its tensors that the cause changes."""
+    if not finding or finding.cause in ("activation", "quantization", "unknown"):
+        return layer.output
+    return (
+        Form(layer, run).last_affine if finding.cause == "normalization" else layer.core.writes[0]
+    )

@@ -1,4 +1,4 @@
-"""Runs a model node by node, so that any tensor can be read or replaced, and notes what each does."""
+"""Runs a model node by node, so that any tensor can be read or replaced. Notes what each does."""
 
 from collections.abc import Mapping
 from contextlib import suppress

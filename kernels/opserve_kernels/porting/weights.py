@@ -84,10 +84,12 @@ def _reshapings(w: Array) -> Iterator[tuple[Array, Slip]]:
     back, theirs = tuple(np.argsort(there).tolist()), w.transpose(there)
     words = "B's weights were reshaped where they had to be transposed"
     yield theirs.reshape(w.shape), Slip(
-        "weights", words, f"w.reshape{w.shape}.permute{there}", f"w.transpose{there}.reshape{w.shape}"
+        "weights", words, f"w.reshape{w.shape}.permute{there}",
+        f"w.transpose{there}.reshape{w.shape}"
     )  # fmt: skip
     yield w.reshape(theirs.shape).transpose(back), Slip(
-        "weights", words, f"w.permute{back}.reshape{theirs.shape}", f"w.reshape{theirs.shape}.transpose{back}"
+        "weights", words, f"w.permute{back}.reshape{theirs.shape}",
+        f"w.reshape{theirs.shape}.transpose{back}"
     )  # fmt: skip
 
 

@@ -198,7 +198,8 @@ class ConvAttributes(WindowAttributes):
             reason += f"; the input would fit data_format {layout.other.name}"
         if channels % self.groups:
             return InvalidArgument(
-                f"{self.groups} does not divide the input's {channels} channels: the filter's {reason}",
+                f"{self.groups} does not divide the input's {channels} channels: "
+                f"the filter's {reason}",
                 "groups",
             )
         return InvalidArgument(reason, "filter")

@@ -78,7 +78,8 @@ class ConvLayer(Layer):
     ) -> list[str]:
         groups = self.geometry.groups
         conv = call(
-            f"nn.{name}", *channels, self.each("window"), *[framework.no_bias] * (not self.has_bias),
+            f"nn.{name}", *channels, self.each("window"),
+            *[framework.no_bias] * (not self.has_bias),
             stride=self.unless_ones("stride"), **options, dilation=self.unless_ones("dilation"),
             groups=groups if groups > 1 else None,
         )  # fmt: skip

@@ -53,7 +53,8 @@ class Port:
         totals = [sum(pair) for pair in self.pads]
         return [
             f"axes = zip({sizes}, {self.extents}, {self.strides})",
-            f"if [max(extent - 1 - (n - 1) % stride, 0) for n, extent, stride in axes] != {totals}:",
+            "totals = [max(extent - 1 - (size - 1) % stride, 0) for size, extent, stride in axes]",
+            f"if totals != {totals}:",
             '    raise ValueError("SAME has other pads at this size; `layers` suit any size")',
         ]
 

@@ -55,7 +55,7 @@ def pool_notes(geometry: Geometry, mode: str, count_padding: bool) -> Iterator[s
     axes = geometry.axes
     yield from along_axes(geometry, map(_ceil_notes, axes))
     if geometry.is_padded and mode == "max":
-        yield "Padding never wins a maximum, unlike zeros from a pad layer, which beat negative inputs."
+        yield "Padding never wins a maximum, but a pad layer's zeros beat negative inputs."
     elif geometry.is_padded and count_padding:
         yield "Padding counts in the mean, as in PyTorch by default. TensorFlow leaves it out."
     elif geometry.is_padded:
@@ -94,7 +94,7 @@ def _unread_notes(axis: Axis, same: bool) -> Iterator[str]:
 def _ceil_notes(axis: Axis) -> Iterator[str]:
     floor = (axis.before + axis.size + axis.after - axis.extent) // axis.stride + 1
     if axis.out > floor:
-        yield f"ceil_mode adds a partial window: {axis.out} outputs, not {floor}. TensorFlow has none."
+        yield f"ceil_mode adds a partial window: {axis.out} outputs, not {floor}. Keras has none."
 
 
 def _transposed_axis_notes(forward: Axis) -> Iterator[str]:

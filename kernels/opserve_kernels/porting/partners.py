@@ -1,0 +1,98 @@
+"""Two runs side by side, and which of their tensors are known to be the same one.
+
+The *lead* runs as it is. The *follower* goes on from the lead's values after each layer, so that
+both of a pair have one input, and an early difference is not blamed on later layers.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from opserve_kernels.porting.forms import Form
+from opserve_kernels.porting.layers import Layer, Layers
+from opserve_kernels.porting.matching import Gap, gap, layouts
+from opserve_kernels.porting.tracing import Run
+from opserve_schema.tensors.dtypes import Array
+
+
+class Partners:
+    """`ours` is the follower's, and `theirs` the lead's."""
+
+    def __init__(self, lead: Run, follower: Run, inputs: dict[str, str]) -> None:
+        self.lead, self.follower = lead, follower
+        self.theirs, self.ours = Layers(lead.network), Layers(follower.network)
+        self.partners = dict(inputs)
+
+    def gap(self, ours: str, theirs: str, run: Run | None = None) -> Gap | None:
+        """`run` is a trial, in place of the follower."""
+        grid = self.lead.network.grids.get(theirs) or self.follower.network.grids.get(ours)
+        return gap((run or self.follower).real(ours), self.lead.real(theirs), grid)
+
+    def agree(self, ours: str, theirs: str, run: Run | None = None, error: float = 0) -> bool:
+        found = self.gap(ours, theirs, run)
+        return bool(found and (found.is_rounding or found.error < error))
+
+    def feed(self, ours: str, theirs: str, run: Run) -> None:
+        own, found = np.asarray(self.follower.stored(ours)), self.gap(ours, theirs)
+        values = found.wanted if found else _nearest_layout(self.lead.real(theirs), own.shape)
+        if values.ndim == own.ndim:
+            run.put(ours, values, own.dtype)
+
+    def with_input(self, layer: Layer, theirs: str) -> Run:
+        """A trial in which one of our layers reads one of their tensors."""
+        run = self.follower.copy()
+        self.feed(layer.sources[0], theirs, run)
+        run.forget(layer.output, kept=layer.sources[0])
+        return run
+
+    def counterparts(self, layer: Layer) -> list[Layer]:
+        """Their free layers that read what ours reads, the most alike first."""
+        sources = {self.partners.get(each) for each in layer.sources}
+        taken = set(self.partners.values())
+        near = (each for each in self.theirs if sources.intersection(each.sources))
+        free = [each for each in near if each.output not in taken]
+
+        def unlikeness(other: Layer) -> tuple[Any, ...]:
+            found = self.gap(layer.output, other.output)
+            if found and found.is_rounding:
+                return 0, found.error
+            unlike = set(other.sources) != sources, other.kind != layer.kind
+            return 1, unlike, self._weights_apart(layer, other), found.error if found else np.inf
+
+        return sorted(free, key=unlikeness) if len(free) > 1 else free
+
+    def _weights_apart(self, layer: Layer, other: Layer) -> float:
+        ours, theirs = (
+            Form(layer, self.follower).stored_filter,
+            Form(other, self.lead).stored_filter,
+        )
+        if ours is None or theirs is None or ours.shape[-1] != theirs.shape[-1]:
+            return np.inf
+        return float(np.abs(_signature(ours) - _signature(theirs)).mean())
+
+    def candidates(self, layer: Layer) -> list[Layer]:
+        """Their next layers, after the partners of the nearest tensors before ours."""
+        roots, waiting = [], list(layer.sources)
+        for name in waiting:
+            if name in self.partners:
+                roots.append(self.partners[name])
+            elif earlier := self.ours.by_output.get(name):
+                waiting += [each for each in earlier.sources if each not in waiting]
+        # A tail alone may do nothing, like a second ReLU.
+        unchanged = filter(
+            None, map(self.theirs.by_output.get, roots * (layer.kind == "elementwise"))
+        )
+        return [*self.theirs.downstream(roots, most_weighted=3), *unchanged]
+
+
+def _signature(filter: Array) -> Array:
+    """A number for each output channel that minds neither its scale nor its weights' order."""
+    columns = filter.reshape(-1, filter.shape[-1])
+    return np.asarray(np.abs(columns.sum(axis=0)) / (np.linalg.norm(columns, axis=0) + 1e-30))
+
+
+def _nearest_layout(values: Array, shape: tuple[int, ...]) -> Array:
+    def distance(each: Array) -> int:
+        return sum(abs(one - other) for one, other in zip(each.shape, shape, strict=False))
+
+    return min(layouts(values), key=distance)
