@@ -31,26 +31,35 @@ def check(result, expected, what):
     assert error <= 1e-3 * np.abs(expected).max(), f"{what} is wrong by {error}"
 
 
-def milliseconds(name):
+def milliseconds(name, threads, batch, bfloat16):
     """Ours, ONNX Runtime's and OpenVINO's, after checking their results."""
-    path, shape = zoo.model_path(name), zoo.MODELS[name].shape
-    x, model = zoo.sample(name, shape), kernels.load_model(path)
+    path, shape = zoo.model_path(name), (batch, *zoo.MODELS[name].shape[1:])
+    x, model = zoo.sample(name, shape), kernels.load_model(path, "bfloat16" if bfloat16 else "fast")
     calls = {
-        "opserve": lambda: list(model.run(x, threads=1).values()),
-        "ONNX Runtime": functools.partial(onnx_runtime(path, shape), x),
-        "OpenVINO": functools.partial(openvino(path, shape), x),
+        "opserve": lambda: list(model.run(x, threads=threads).values()),
+        "ONNX Runtime": functools.partial(onnx_runtime(path, shape, threads), x),
+        "OpenVINO": functools.partial(
+            openvino(path, shape, threads, "bf16" if bfloat16 else "f32"), x
+        ),
     }
     (expected,) = calls["ONNX Runtime"]()
     for runtime, call in calls.items():
-        check(call()[0], expected, f"{runtime} on {name}")
-    return [1000 * seconds for seconds in race(calls, rounds=7, seconds=0.1).values()]
+        if bfloat16:  # seeded weights can amplify its rounding, so this finds only gross faults
+            assert np.abs(call()[0] - expected).mean() < 0.3 * np.abs(expected).mean(), runtime
+        else:
+            check(call()[0], expected, f"{runtime} on {name}")
+    return [
+        1000 * seconds
+        for seconds in race(calls, rounds=7 if batch == 1 else 2, seconds=0.1).values()
+    ]
 
 
-def speed(names):
-    print_table(["batch 1, one thread", *(f"{runtime} ms" for runtime in PACKAGES), "speed-up"])
+def speed(names, threads=1, batch=1, bfloat16=False):
+    title = f"batch {batch}, threads {threads}{', bfloat16' * bfloat16}"
+    print_table([title, *(f"{runtime} ms" for runtime in PACKAGES), "speed-up"])
     ratios = {}
     for name in names:
-        ours, *peers = milliseconds(name)
+        ours, *peers = milliseconds(name, threads, batch, bfloat16)
         ratios[name] = min(peers) / ours
         print_row(name, ours, *peers, ratios[name])
     least = min(ratios, key=ratios.get)
@@ -134,6 +143,8 @@ def serving(names):
 
 def main():
     parts = {"speed": speed, "start": lambda _: start(), "http": serving}
+    ways = {"threads": {"threads": 2}, "batch": {"batch": 8}, "bfloat16": {"bfloat16": True}}
+    parts |= {name: functools.partial(speed, **options) for name, options in ways.items()}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument(

@@ -1,4 +1,4 @@
-"""ONNX Runtime and OpenVINO on one thread in float32, each as a call from an array to a list.
+"""ONNX Runtime and OpenVINO each as a call from an array to a list.
 
 Each is imported only when used, so that a process can measure one alone.
 """
@@ -20,12 +20,12 @@ def with_fixed_input(path, shape):
     return model.SerializeToString()
 
 
-def onnx_runtime(path, shape=None):
+def onnx_runtime(path, shape=None, threads=1):
     """With a `shape` it takes no other, and can fold more."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 3
     model = with_fixed_input(path, shape) if shape else path
     session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
@@ -33,14 +33,14 @@ def onnx_runtime(path, shape=None):
     return lambda x: session.run(None, {name: x})
 
 
-def openvino(path, shape):
-    """Compiled for one shape, which is its fastest. It would choose bfloat16 if allowed."""
+def openvino(path, shape, threads=1, precision="f32"):
+    """Compiled for one shape, which is its fastest. By itself it would choose `bf16`."""
     import openvino
 
     core = openvino.Core()
     model = core.read_model(path)
     model.reshape(list(shape))
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY"}
-    settings |= {"INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY"}
+    settings |= {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()

@@ -159,11 +159,14 @@ def did_you_mean(given: object, names: Iterable[str]) -> str:
     # difflib is quadratic in the length of a name.
     by_lower = {name[:100].lower(): name for name in names}
     typed = given[:100].lower()
-    slips = (name for name in by_lower if abs(len(name) - len(typed)) <= 2)
-    near = difflib.get_close_matches(typed, slips, n=1, cutoff=0.7)
+    slips = [name for name in by_lower if abs(len(name) - len(typed)) <= 2]
+    near = difflib.get_close_matches(typed, slips, n=1, cutoff=0.65)
     if not near and len(typed) > 2:  # it may be a word of a longer name, or the start of one
         word = re.compile(f"(?<![a-z]){re.escape(typed)}")
         near = sorted(filter(word.search, by_lower), key=len)
+    if not near:  # or a slip in the first word
+        starts = {name[: len(typed)]: name for name in by_lower if len(name) > len(typed) > 4}
+        near = [starts[each] for each in difflib.get_close_matches(typed, starts, 1, 0.8)]
     return f"; did you mean {brief(by_lower[near[0]])}?" if near else ""
 
 

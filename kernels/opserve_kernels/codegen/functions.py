@@ -57,10 +57,9 @@ def _exp_in_range(v: Emitter, x: Value) -> tuple[Value, Value]:
 
 
 def _exp(v: Emitter, x: Value) -> Value:
-    # Past these it is 0 and infinity. Two factors reach those, where one would not be a float.
+    # Past these it is 0 and infinity.
     m, n = _exp_in_range(v, clip(SimpleNamespace(where=Value.choose), x, -104, 89))
-    half = v.exact("floor", n * 0.5)
-    return m * v.power_of_two(half) * v.power_of_two(n - half)
+    return v.times_power_of_two(m, n)
 
 
 def _odd(

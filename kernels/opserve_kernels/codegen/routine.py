@@ -65,8 +65,15 @@ class Routine(Compilable):
         return self._addresses[dtype]
 
 
-def routine(*dtypes: DType) -> Callable[[Callable[..., None]], Routine]:
-    return lambda function: Routine(function, dtypes)
+def routine(*dtypes: DType, runs_here: bool = True) -> Callable[[Callable[..., None]], Routine]:
+    """One that needs instructions which this CPU lacks is never compiled."""
+
+    def declare(function: Callable[..., None]) -> Routine:
+        made = Routine(function, dtypes)
+        made.dtypes *= runs_here
+        return made
+
+    return declare
 
 
 @primitive(types.boolean(*[types.int64] * 5))

@@ -286,6 +286,14 @@ class Emitter:
         shifted = self.builder.shl(biased, ir.Constant(kind, [23] * self.lanes))
         return self._value(self.builder.bitcast(shifted, self._type))
 
+    def times_power_of_two(self, vector: Value, exponent: Value) -> Value:
+        """For float32 whole numbers up to twice those, where the power itself is no float."""
+        if VECTORS.name == "avx512":
+            arguments = [vector.raw, exponent.raw, vector.raw, ir.IntType(16)(-1), _I32(4)]
+            return self._intrinsic("x86.avx512.mask.scalef.ps.512", arguments, self._type)
+        half = self.exact("floor", exponent * 0.5)
+        return vector * self.power_of_two(half) * self.power_of_two(exponent - half)
+
     def mean(self, total: Value, count: Value) -> Value:
         """A widened sum over a count, rounded once."""
         divisor = self._broadcast(self.builder.sitofp(count.raw, ir.DoubleType()))

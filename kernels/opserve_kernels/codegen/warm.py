@@ -21,6 +21,7 @@ _exiting = threading.Event()
 _COMMON, _RARE = "common", "rare"
 _RARE_FOLDERS = (
     "opserve_kernels.ops.integer",
+    "opserve_kernels.ops.convolution.paired",
     "opserve_kernels.formats",
     "opserve_kernels.records.tables",
 )

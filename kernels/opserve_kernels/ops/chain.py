@@ -41,7 +41,8 @@ from opserve_schema.tensors.dtypes import SLICE, Array, Shape
 SO_FAR = -1
 """In a link, the result of the link before it."""
 _BLOCK_BYTES = 1 << 13  # three such blocks fit the L1 cache
-_FEW_CHANNELS = 16
+_FEW_CHANNELS, _FEWEST_ROWS = 64, 16  # a shorter row's start costs more than its vectors
+_CHEAP = {"add", "sub", "mul", "div", "max", "min", "relu", "relu6", "hard_swish", "hard_sigmoid"}
 # `where` is the sum of these two. Adding -0.0 changes no number.
 _HALVES_OF_WHERE = {
     "if_set": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, x, -0.0)),
@@ -54,7 +55,16 @@ def _round_away(m: Any, x: Any) -> Any:
     return m.where(m.equal(m.abs(x - m.rint(x)), 0.5), x + 0.5 * m.sign(x), m.rint(x))
 
 
-LINKS = FUNCTIONS | _HALVES_OF_WHERE | {"round_away": Function(FLOATS, _round_away)}
+JOINED = {("sigmoid", "mul"): "times_sigmoid"}
+"""Links that exporters write for one function, and one link that gives their very bits."""
+LINKS = (
+    FUNCTIONS
+    | _HALVES_OF_WHERE
+    | {
+        "round_away": Function(FLOATS, _round_away),
+        "times_sigmoid": Function(FLOATS, lambda m, x: x * FUNCTIONS["sigmoid"].formula(m, x)),
+    }
+)
 _ON_FLOATS = [name for name, function in LINKS.items() if FLOATS in function.kinds]
 
 
@@ -82,7 +92,7 @@ class Chain(Action):
         for x in step.inputs:
             row = (*x.shape[:-2], *shape[-2:])
             is_narrow = x.ndim > 1 and 1 < x.shape[-1] < _FEW_CHANNELS
-            pays = is_narrow and math.prod(row) * _FEW_CHANNELS <= math.prod(shape)
+            pays = is_narrow and math.prod(row) * _FEWEST_ROWS <= math.prod(shape)
             inputs.append(broadcast_to(draft, x, row) if pays else x)
         draft.add(self, inputs, step.outputs)
 
@@ -115,7 +125,7 @@ def by_numpy(step: Step, function: Callable[..., Array], run: Run) -> None:
             made[...] = function(*given)
 
 
-def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value, Mask], Value]:
+def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value, Mask | None], Value]:
     """A repeated value is first spread over a vector, so that the loop has no branch."""
     start, repeats = v.pointer(block.address + row * block.row_step), block.column_step.equals(0)
     start, step = repeats.choose(v.spilled(v.splat(start)), start), repeats.choose(v.integer(0), 1)
@@ -138,14 +148,23 @@ def _apply_link(
     with v.loop(extent.rows) as row:
         readers = [_row_reader(v, block, row) for block in (first, second)]
         target = v.pointer(y.address + row * y.row_step)
+
+        def apply(function: Function, column: Value, mask: Mask | None) -> None:
+            arguments = [read(column, mask) for read in readers[: _arity(function)]]
+            value = function.formula(functions, *arguments)
+            value = value.choose(v.constant(1), 0) if function.gives_bool else value
+            v.store(target + column, value, mask)
+
         for index in v.cases(code, range(len(_ON_FLOATS))):
             function = LINKS[_ON_FLOATS[index]]
-            with v.loop(extent.columns, v.lanes) as column:
-                mask = v.first(extent.columns - column)
-                arguments = [read(column, mask) for read in readers[: _arity(function)]]
-                value = function.formula(functions, *arguments)
-                value = value.choose(v.constant(1), 0) if function.gives_bool else value
-                v.store(target + column, value, mask)
+            # Computing a mask costs as much as a cheap function, so whole vectors go without.
+            is_cheap = _ON_FLOATS[index] in _CHEAP
+            whole = extent.columns & v.integer(-v.lanes) if is_cheap else v.integer(0)
+            if is_cheap:
+                with v.loop(whole, v.lanes, unrolls=True) as column:
+                    apply(function, column, None)
+            with v.loop(extent.columns - whole, v.lanes) as rest:
+                apply(function, whole + rest, v.first(extent.columns - whole - rest))
 
 
 class _Job(NamedTuple):

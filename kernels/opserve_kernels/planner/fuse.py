@@ -1,7 +1,7 @@
 """Merges a step into the only step that reads its output, so that the output is never stored.
 
 Each rule takes a producer, its consumer and the input that joins them. It gives the action and the
-inputs that replace both, or None. Only scale and shift round differently, and only under `fast`.
+inputs that replace both, or None. Only scale and shift round differently, and not under `direct`.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve_kernels.ops.chain import SO_FAR, Chain, Link
+from opserve_kernels.ops.chain import JOINED, SO_FAR, Chain, Link
 from opserve_kernels.ops.convolution.layer import Convolution
 from opserve_kernels.ops.convolution.tile import CLAMPS
 from opserve_kernels.ops.elementwise import mapped
@@ -72,7 +72,9 @@ def residual_into_conv(draft: Draft, conv: Step, chain: Step, index: int) -> Mer
 def scale_and_shift_into_weights(draft: Draft, conv: Step, chain: Step, index: int) -> Merged:
     """As for a BatchNorm. The steps that it adds on the filter and bias are folded later."""
     match _after_conv(conv, chain, index), conv.action, conv.inputs:
-        case ("mul" | "add" as function, other), Convolution(fast=True) as layer, [x, w, b, None]:
+        case ("mul" | "add" as function, other), Convolution() as layer, [x, w, b, None] if (
+            layer.algorithm != "direct"
+        ):
             channels = layer.geometry.out_channels
         case _:
             return None
@@ -94,6 +96,9 @@ def chain_into_chain(draft: Draft, first: Step, second: Step, index: int) -> Mer
     if more or between.dtype.kind != "f" or between.shape != output.shape:
         return None
     others = [operand for operand in second.inputs if operand is not between]
+    joined = JOINED.get((first.action.links[0].function, link.function))
+    if joined and len(first.action.links) == 1 and others == list(first.inputs):
+        return Chain((Link(joined, 0, 0),)), first.inputs
     arguments = (SO_FAR if at == index else len(first.inputs) for at in (link.first, link.second))
     return Chain((*first.action.links, Link(link.function, *arguments))), [*first.inputs, *others]
 

@@ -18,7 +18,8 @@ class Function(NamedTuple):
 
 
 def clip(m: Any, x: Any, low: Any, high: Any) -> Any:
-    return m.where(x > high, high, m.where(x < low, low, x))
+    raised = m.where(x < low, low, x)  # in this form, each line is one instruction
+    return m.where(raised > high, high, raised)
 
 
 def _gelu_tanh(m: Any, x: Any) -> Any:

@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opserve_kernels.codegen.bfloat import Pairs
 from opserve_kernels.codegen.emit import Fields, emitted
-from opserve_kernels.codegen.jit import FLOAT_DTYPES
+from opserve_kernels.codegen.jit import FLOAT_DTYPES, helper
 from opserve_kernels.codegen.routine import Flag, Floats, Int, Worker, routine
 from opserve_kernels.codegen.threads import claim, own_part
-from opserve_kernels.codegen.vector import Emitter, Variable
+from opserve_kernels.codegen.vector import Emitter, Value, Variable
 from opserve_kernels.ops.convolution.family import CACHE_BYTES, Family
 from opserve_kernels.ops.convolution.panels import PANEL_VECTORS, pack_panels, plan_panels
 from opserve_kernels.ops.convolution.tile import Ending, Tensors, check_weights, each_tap
@@ -28,7 +29,7 @@ _FEWEST_PIXELS = 200  # of a box, so that they repay fetching a block
 _MOST_PIXELS = 300  # so that threads have boxes to share
 
 
-class _Job(NamedTuple):
+class _Layer(NamedTuple):
     tensors: Tensors
     walk: Walk
     groups: int
@@ -41,26 +42,9 @@ class _Job(NamedTuple):
     rows_are_runs: bool
 
 
-class Direct(Family):
-    def pack(self, draft: Draft, filter: Operand) -> Operand:
-        return pack_panels(draft, filter, self.geometry.groups)
-
-    def prepare(self, program: Program, tensors: Tensors) -> None:
-        geometry, itemsize, groups = self.geometry, self.dtype.itemsize, self.geometry.groups
-        panels, width = plan_panels(self.group_out, self.lanes)
-        blocks = ceil_div(self.taps * self.group_in * width * itemsize, _BLOCK_BYTES)
-        block = ceil_div(self.group_in, blocks)
-        block += -block % self.lanes
-        fitting = _BOX_BYTES // ((geometry.in_channels + width) * itemsize)
-        pixels = min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS)
-        walk = plan_walk(geometry, self.group_in * width, pixels)
-        # Then a filter row is one run of memory, which makes a 3-channel first layer fast.
-        rows_are_runs = groups == geometry.axes[-1].dilation == 1 and block >= self.group_in
-        job = _Job(
-            tensors, walk, groups, panels, width, self.group_in, self.group_out, self.taps, block,
-            rows_are_runs,
-        )  # fmt: skip
-        program.call(_convolve, self.dtype, job, walk.boxes * groups * panels, self.flops)
+class DirectJob(NamedTuple):
+    layer: _Layer
+    """Nested, since a helper cannot take a job whole."""
 
 
 class Panel(NamedTuple):
@@ -93,13 +77,16 @@ def multiply_tile(
     tile: Fields,
     panel: Panel,
     reduction: Reduction,
+    in_pairs: list[Value],
 ) -> None:
     """Computes `tile.rows` pixels × `panel.channels`, and hands them to `ending`.
 
     Reads: for each row and tap, `run` inputs, and as many rows of weights, in whole vectors, which
     packing has padded. Sums start from the bias or, if the reduction `resumes`, from `y`.
     Writes: exactly those outputs. It overruns nothing.
+    `in_pairs` is empty unless a float is two bfloat16: a tuple's length is known at compile time.
     """
+    fma = Pairs(v).fma if in_pairs else v.fma
     vectors_used = v.integer(1)
     for count in range(1, PANEL_VECTORS):
         vectors_used = (panel.channels > count * v.lanes).choose(count + 1, vectors_used)
@@ -124,7 +111,7 @@ def multiply_tile(
                 for source, row_sums in zip(inputs, sums, strict=True):
                     value = v.splat(source + x_tap + k)
                     for weight, total in zip(loaded, row_sums, strict=True):
-                        total.value = v.fma(value, weight, total.value)
+                        total.value = fma(value, weight, total.value)
             places = [panel.y + row for row in tile.y]
             ending.write(v, [
                 (sums[row][n], places[row] + n * v.lanes, masks[n])
@@ -132,10 +119,9 @@ def multiply_tile(
             ])  # fmt: skip
 
 
-@routine(*FLOAT_DTYPES)
-def _convolve(job: _Job, worker: Worker) -> None:
+@helper
+def run_tasks(job: _Layer, worker: Worker, in_pairs: tuple[bool, ...]) -> None:
     """A task is one panel over one box. No sum is split, so threads cannot change a bit."""
-    check_weights(job.tensors)
     x, weights, bias, ending, _ = job.tensors
     unfinished = Ending(ending.y, ending.residual, False, -np.inf, np.inf)
     tiles, listed, count = own_part(job.walk.tiles, worker), -1, 0
@@ -158,5 +144,36 @@ def _convolve(job: _Job, worker: Worker) -> None:
                 taps = (tile.taps[0], tile.taps[1], across)
                 reduction = Reduction(job.walk.steps, taps, along * run, resumes=start > 0)
                 panel = Panel(channels, job.width, x=x_at, w=w_at + tile.w, y=y_at, bias=y_at)
-                multiply_tile(x, weights, bias, end, tile, panel, reduction)
+                multiply_tile(x, weights, bias, end, tile, panel, reduction, in_pairs)
         task = claim(worker)
+
+
+@routine(*FLOAT_DTYPES)
+def _convolve(job: DirectJob, worker: Worker) -> None:
+    check_weights(job.layer.tensors)
+    run_tasks(job.layer, worker, ())
+
+
+class Direct(Family):
+    routine = _convolve
+
+    def pack(self, draft: Draft, filter: Operand) -> Operand:
+        return pack_panels(draft, filter, self.geometry.groups)
+
+    def prepare(self, program: Program, tensors: Tensors) -> None:
+        geometry, itemsize, groups = self.geometry, self.dtype.itemsize, self.geometry.groups
+        panels, width = plan_panels(self.group_out, self.lanes)
+        blocks = ceil_div(self.taps * self.group_in * width * itemsize, _BLOCK_BYTES)
+        block = ceil_div(self.group_in, blocks)
+        block += -block % self.lanes
+        fitting = _BOX_BYTES // ((geometry.in_channels + width) * itemsize)
+        pixels = min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS)
+        walk = plan_walk(geometry, self.group_in * width, pixels)
+        # Then a filter row is one run of memory, which makes a 3-channel first layer fast.
+        rows_are_runs = groups == geometry.axes[-1].dilation == 1 and block >= self.group_in
+        layer = _Layer(
+            tensors, walk, groups, panels, width, self.group_in, self.group_out, self.taps, block,
+            rows_are_runs,
+        )  # fmt: skip
+        tasks = walk.boxes * groups * panels
+        program.call(self.routine, self.dtype, DirectJob(layer), tasks, self.flops)

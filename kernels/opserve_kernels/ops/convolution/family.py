@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
 
 from opserve_kernels.codegen.jit import VECTORS
 from opserve_kernels.ops.convolution.tile import Tensors
@@ -12,7 +14,16 @@ from opserve_schema.ops.window import Geometry
 from opserve_schema.tensors.dtypes import DType
 from opserve_schema.tensors.tensor import Operand
 
-CACHE_BYTES = 1 << 20  # a core's L2 on current servers
+
+def _own_cache_bytes() -> int:
+    """A core's L2, which Linux gives in KiB. One over 2 MiB is shared by several."""
+    with suppress(OSError, ValueError):
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(int(size.strip().removesuffix("K")) << 10, 1 << 21)
+    return 1 << 20
+
+
+CACHE_BYTES = _own_cache_bytes()
 
 
 class Family(ABC):
@@ -27,6 +38,10 @@ class Family(ABC):
     @abstractmethod
     def pack(self, draft: Draft, filter: Operand) -> Operand:
         """Adds the steps that reorder a `[*taps, channels in a group, output channels]` filter."""
+
+    def stage(self, draft: Draft, x: Operand) -> Operand:
+        """The input as the tile reads it."""
+        return x
 
     def spread_bias(self, draft: Draft, bias: Operand) -> Operand:
         """The bias as the tile reads it."""

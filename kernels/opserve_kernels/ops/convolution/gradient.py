@@ -40,7 +40,7 @@ def _by_filter(draft: Draft, op: ConvGrad) -> Operand:
     by_group = reshaped(draft, x, (batch, x.size // batch // inputs, groups, inputs // groups))
     x = reshaped(draft, transposed(draft, by_group, (3, 1, 2, 0)), traded.input_shape)
     filter = transposed(draft, grad, (*spatial, 0, len(axes) + 1))
-    action = Convolution(traded, filter_formats(layout)[0], None, fast=False, pads_with_zeros=False)
+    action = Convolution(traded, filter_formats(layout)[0], None, "direct", pads_with_zeros=False)
     result = draft.apply(action, [x, filter, None, None], traded.output_shape)
     found, wanted = f"I{layout.letters}O", op.filter_format or filter_formats(layout)[0]
     return converted(

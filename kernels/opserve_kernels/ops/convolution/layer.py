@@ -10,7 +10,7 @@ from opserve_kernels.codegen.jit import VECTORS
 from opserve_kernels.codegen.routine import Trouble
 from opserve_kernels.ops.casting import widened
 from opserve_kernels.ops.channels import KernelForm, with_real_padding
-from opserve_kernels.ops.convolution import winograd
+from opserve_kernels.ops.convolution import paired, winograd
 from opserve_kernels.ops.convolution.direct import Direct
 from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
@@ -24,19 +24,21 @@ from opserve_kernels.planner.fold import finish
 from opserve_kernels.planner.plan import Run
 from opserve_kernels.planner.program import Program
 from opserve_schema import budget
-from opserve_schema.ops.conv import Conv, filter_formats, flops
+from opserve_schema.ops.conv import Algorithm, Conv, filter_formats, flops
 from opserve_schema.ops.window import Geometry
 from opserve_schema.tensors.dtypes import DType
 from opserve_schema.tensors.tensor import Cached, Operand
 
 
-def choose(geometry: Geometry, dtype: DType, fast: bool) -> type[Family]:
+def choose(geometry: Geometry, dtype: DType, algorithm: Algorithm) -> type[Family]:
     """The family that keeps the most lanes busy. The batch size has no say."""
     lanes = VECTORS.lanes(dtype)
-    if fast and winograd.pays_off(geometry, dtype):
+    if algorithm != "direct" and winograd.pays_off(geometry, dtype):
         return winograd.Winograd
     if geometry.layout.channels_first or pixels_per_vector(geometry, lanes) > 1:
         return Thin
+    if algorithm == "bfloat16" and paired.pays_off(geometry, dtype):
+        return paired.Paired
     return Grouped if groups_per_vector(geometry, lanes) > 1 else Direct
 
 
@@ -59,18 +61,24 @@ class Convolution(Action):
     geometry: Geometry
     filter_format: str
     activation: str | None
-    fast: bool
+    algorithm: Algorithm
     pads_with_zeros: bool = True
     """Otherwise nothing lies outside the input, and tensors may have any shape of their size."""
 
     def expand(self, draft: Draft, step: Step) -> None:
         x, filter, bias, residual = step.inputs
-        family = choose(self.geometry, x.dtype, self.fast)(self.geometry, x.dtype)
+        family = choose(self.geometry, x.dtype, self.algorithm)(self.geometry, x.dtype)
         weights = family.pack(draft, taps_first(draft, filter, self.filter_format, self.geometry))
         start = bias or draft.constant(np.zeros(self.geometry.out_channels, x.dtype))
         tiling = Tiling(self, family)
         unpacked = (filter, bias) if tiling.may_need_mending else (None, None)
-        inputs = [x, *unpacked, residual, weights, family.spread_bias(draft, start)]
+        inputs = [
+            family.stage(draft, x),
+            *unpacked,
+            residual,
+            weights,
+            family.spread_bias(draft, start),
+        ]
         draft.add(tiling, inputs, step.outputs)
 
 
@@ -88,7 +96,7 @@ def _conv(draft: Draft, op: Conv) -> Operand:
         form.geometry,
         op.filter_format or filter_formats(op.geometry.layout)[0],
         op.activation,
-        fast=op.algorithm == "fast" and filter is op.filter,
+        op.algorithm if filter is op.filter else "direct",
     )
     inputs = [form.of(op.input), filter, bias, op.residual and form.of(op.residual)]
     return form.undone(draft.apply(action, inputs, form.geometry.output_shape), op.input.dtype)
@@ -118,7 +126,9 @@ class Tiling(Action):
 
     @property
     def _skips_zeros(self) -> bool:
-        return self.layer.pads_with_zeros and self.layer.geometry.is_padded
+        """And so must notice an infinite weight. bfloat16 makes no such promise."""
+        is_exact = not isinstance(self.family, paired.Paired)
+        return is_exact and self.layer.pads_with_zeros and self.layer.geometry.is_padded
 
     @property
     def may_need_mending(self) -> bool:
@@ -134,7 +144,7 @@ class Tiling(Action):
         x, filter, bias, residual = (operand and run.array(operand) for operand in step.inputs[:4])
         y, is_finite = run.array(step.outputs[0]), bool(np.isfinite(filter).all())
         one = replace(self.layer, geometry=self.layer.geometry._replace(batch=1))
-        layers = [one] * (is_finite and len(x) > 1) + [replace(one, fast=False)]
+        layers = [one] * (is_finite and len(x) > 1) + [replace(one, algorithm="direct")]
         can_skip = is_finite or not self._skips_zeros
         weights = Cached(filter), None if bias is None else Cached(bias)
         drafts = (_one_sample(each, weights, residual is not None, can_skip) for each in layers)

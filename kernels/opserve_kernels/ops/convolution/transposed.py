@@ -94,9 +94,9 @@ def _convolved(
 ) -> Operand:
     if x.dtype.kind != "f":
         return integer_convolution(draft, op, geometry, x, filter, op.bias)
-    fast = op.algorithm == "fast" and x.dtype == op.input.dtype
+    algorithm = op.algorithm if x.dtype == op.input.dtype else "direct"
     format = filter_formats(geometry.layout)[0]
-    action = Convolution(geometry, format, op.activation, fast, pads_with_zeros=False)
+    action = Convolution(geometry, format, op.activation, algorithm, pads_with_zeros=False)
     inputs = [x, filter, op.bias and widened(draft, op.bias), None]
     return draft.apply(action, inputs, geometry.output_shape)
 

@@ -208,7 +208,7 @@ def _convolve(job: _Job, worker: Worker) -> None:
                     x_at = position * job.in_plane + slot * job.in_row
                     y_at = position * job.out_plane + slot * width
                     panel = Panel(channels, width, x=x_at, w=w_at, y=y_at, bias=0)
-                    multiply_tile(inputs, weights, zeros, plain, tile, panel, reduction)
+                    multiply_tile(inputs, weights, zeros, plain, tile, panel, reduction, ())
                     slot, left = slot + tile.rows, left - 1
             for slot in range(count):
                 patch = _find_patch(job.down, job.across, first, slot)
