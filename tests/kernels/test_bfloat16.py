@@ -1,0 +1,35 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from opserve_kernels.codegen.bfloat import HAS_BFLOAT
+
+
+def as_the_cpu_takes_it(x):
+    return (x.astype(ml_dtypes.bfloat16) if HAS_BFLOAT else x).astype(np.float64)
+
+
+@pytest.mark.parametrize("op", ["conv", "conv_transpose"])
+def test_wide_layers_round_both_sides_and_sum_in_float32(api, rng, op):
+    for _ in range(25):
+        rank, groups = rng.integers(1, 4), int(rng.choice([1, 1, 2]))
+        inputs, outputs = 2 * rng.integers(8, 50, 2)
+        w = rng.standard_normal((*rng.integers(1, 3, rank), inputs, groups * outputs), np.float32)
+        channels = groups * (inputs if op == "conv" else outputs)
+        x = rng.standard_normal((2, *rng.integers(3, 7, rank), channels), np.float32)
+        attributes = {"groups": groups, "padding": "SAME", "strides": rng.integers(1, 3, rank)}
+        found = getattr(api, op)(x, w, algorithm="bfloat16", **attributes)
+        compute = getattr(kernels, op)
+        rounded = compute(as_the_cpu_takes_it(x), as_the_cpu_takes_it(w), **attributes)
+        np.testing.assert_allclose(found, rounded, atol=2e-4)
+        bound = 2**-7 * compute(abs(x), abs(w), **attributes)
+        assert (abs(found - compute(x, w, **attributes)) <= bound).all()
+
+
+def test_matmul_and_what_is_left_unrounded(rng):
+    x, w = rng.standard_normal((2, 40, 40), np.float32)
+    found = kernels.matmul(x, w, algorithm="bfloat16")
+    np.testing.assert_allclose(found, as_the_cpu_takes_it(x) @ as_the_cpu_takes_it(w), atol=1e-4)
+    for a, b in [(x[:, :39], w[:39]), (x, w[:, :3]), (x.astype(float), w.astype(float))]:
+        np.testing.assert_array_equal(kernels.matmul(a, b, algorithm="bfloat16"), kernels.matmul(a, b))
