@@ -32,4 +32,6 @@ def test_matmul_and_what_is_left_unrounded(rng):
     found = kernels.matmul(x, w, algorithm="bfloat16")
     np.testing.assert_allclose(found, as_the_cpu_takes_it(x) @ as_the_cpu_takes_it(w), atol=1e-4)
     for a, b in [(x[:, :39], w[:39]), (x, w[:, :3]), (x.astype(float), w.astype(float))]:
-        np.testing.assert_array_equal(kernels.matmul(a, b, algorithm="bfloat16"), kernels.matmul(a, b))
+        np.testing.assert_array_equal(
+            kernels.matmul(a, b, algorithm="bfloat16"), kernels.matmul(a, b)
+        )
