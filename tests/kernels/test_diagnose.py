@@ -84,3 +84,12 @@ def test_shapes_that_no_convolution_joins(layer):
     assert "No convolution" in str(kernels.diagnose_conv(x, w, y[..., :5]))
     with pytest.raises(kernels.InvalidArgument, match=r"output: .* needs 4 axes"):
         kernels.diagnose_conv(x, w, y[0])
+
+
+def test_bare_lists_and_an_output_of_noise(api, layer, rng):
+    assert api.diagnose_conv(
+        [[[1], [2], [3], [4]]], [[[1]], [[10]], [[100]]], [[[321], [43]]]
+    ).matches
+    x, w, y = layer
+    closest = api.diagnose_conv(x, w, rng.standard_normal(y.shape)).closest
+    assert closest.where == "everywhere" and closest.arguments["dilations"] == [1, 1]

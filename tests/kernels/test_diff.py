@@ -81,3 +81,16 @@ def test_the_commands(save, tmp_path):
     assert run("diff", a, a, "--input", "x.npy").stdout.endswith("The models are the same.\n")
     differs = run("diff", a, b, "--json")
     assert differs.returncode == 1 and json.loads(differs.stdout)["first"]["cause"] == "input"
+
+
+def test_a_later_layer_that_cannot_tell_hides_nothing(save):
+    """The mean of a normalized channel is the same for every input."""
+    body = (
+        BODY.replace("y =", "p =") + "n = InstanceNormalization(p, g, g)\n y = GlobalAveragePool(n)"
+    )
+    a, g = save("a.onnx", body, g=noise(4)), noise(4)
+    found = kernels.diff_models(a, save("b.onnx", body.replace("Relu", "Tanh"), g=g))
+    assert (found.first.cause, found.first.a) == ("activation", "r")
+    body = BODY.replace("y =", "p =") + "y = InstanceNormalization<epsilon = 0.001>(p, g, g)"
+    a, b = save("a.onnx", body, g=g), save("b.onnx", body.replace("0.001", "0.1"), g=g)
+    assert kernels.diff_models(a, b).first.a == "y"

@@ -47,7 +47,11 @@ def diagnose(op: DiagnoseConv, convolve: Callable[..., Array]) -> Diagnosis:
     candidates = [each for reading in _readings(x, w, y) for each in _best(reading, tensors)]
     activations = [name for name, bounds in _ACTIVATIONS.items() if (y.clip(*bounds) == y).all()]
     matches, closest, least, scale = [], None, math.inf, float(np.abs(y).max()) or 1.0
-    for _, reading, axes in sorted(candidates, key=lambda each: round(each.miss, 3))[:_FINALISTS]:
+    finalists = [
+        *candidates[:1],
+        *sorted(candidates, key=lambda each: round(each.miss, 3))[:_FINALISTS],
+    ]
+    for _, reading, axes in dict.fromkeys(finalists):
         arguments = _arguments(reading, axes)
         with budget.scratch():
             filter, bias = _flipped(w, reading), tensors.get("bias")
@@ -59,7 +63,7 @@ def diagnose(op: DiagnoseConv, convolve: Callable[..., Array]) -> Diagnosis:
         match = Match(arguments, reading.flipped, float(np.abs(errors[activation]).max()))
         if match.error <= tolerance:
             matches.append(match)
-        elif badness[activation] < least:
+        elif badness[activation] < least and (not closest or _are_related(sums, y, reading.layout)):
             found = where_errors_lie(_last(errors[activation], reading.layout), tolerance, scale)
             least, closest = (
                 badness[activation],
@@ -71,6 +75,13 @@ def diagnose(op: DiagnoseConv, convolve: Callable[..., Array]) -> Diagnosis:
 def _badness(errors: Array, tolerance: float) -> float:
     """A few large errors count for less than many small ones."""
     return float(np.sqrt((np.abs(errors) - tolerance).clip(0)).mean())
+
+
+def _are_related(sums: Array, y: Array, layout: Layout) -> bool:
+    """Of convolutions that all miss entirely, the most usual is the most useful to hear of."""
+    columns = (_last(each, layout).reshape(-1, y.shape[layout.channel_axis]) for each in (sums, y))
+    first, second = (each - each.mean(axis=0) for each in columns)
+    return bool((first * second).sum() > 0.3 * np.linalg.norm(first) * np.linalg.norm(second))
 
 
 def _checked(op: DiagnoseConv) -> dict[str, Array]:
@@ -129,6 +140,7 @@ def _choices(size: int, window: int, out: int, most: int) -> list[Axis]:
 
 
 def _best(reading: _Reading, tensors: dict[str, Array]) -> Iterator[_Candidate]:
+    """The likeliest combination, and then those that fit the probes best."""
     layout, filter = reading.layout, reading.filter
     x, y = _last(tensors["input"], layout), _last(tensors["output"], layout)
     order = [filter.format.index(letter) for letter in filter_formats(layout)[0]]
@@ -157,7 +169,7 @@ def _best(reading: _Reading, tensors: dict[str, Array]) -> Iterator[_Candidate]:
         misses += (
             np.sqrt(np.abs([*errors, errors[0] - errors[1]]) / typical).clip(max=1).sum(axis=0)
         )
-    for at in np.argsort(misses.round(3), axis=None, kind="stable")[:_FINALISTS]:
+    for at in [0, *np.argsort(misses.round(3), axis=None, kind="stable")[:_FINALISTS]]:
         picked = zip(choices, np.unravel_index(at, misses.shape), strict=True)
         yield _Candidate(
             float(misses.flat[at]), reading, tuple(each[index] for each, index in picked)

@@ -89,7 +89,9 @@ class Form:
         elif layer.kind in WEIGHTED:
             result = run.real(layer.core.writes[0])
         call = next((each for each in calls if type(each.op) in _OPS.values()), None)
-        self.op = _OPS.get(layer.kind) if call and self._read_core(call) else None
+        self.op = (
+            _OPS[layer.kind] if call and layer.kind in _OPS and self._read_core(call) else None
+        )
         factors = list(self._affine_start(call))
         self.last_affine = factors[-1][0].writes[0] if factors else layer.core.writes[0]
         if self.op and self.op is not Reduce:

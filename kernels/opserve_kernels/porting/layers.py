@@ -125,7 +125,8 @@ class Layers(list[Layer]):
             ) or not known.issuperset(trace.reads):
                 break
             traces.append(trace)
-            if not waiting and kind_of(trace) != "move":
+            trailing = set(map(kind_of, traces[length:]))
+            if not waiting and kind_of(trace) != "move" and trailing != {"move", "convert"}:
                 length = len(traces)
             known |= set(trace.writes)
             waiting |= {self._place(each): each for each in self._readers[trace.writes[0]]}

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,8 @@ from opserve_schema.errors import InvalidArgument
 
 _MOST_MISSING = 12  # layers with weights
 _MOST_SEARCHED = 3  # differences; after those, the models are hardly the same one
+_BETWEEN = {"join": "a residual", "pool": "a pool", "reduce": "a pool"}
+_HARDEST_SHAKE = 0.3  # of the largest value
 _MOST_CLIPPED, _COARSEST = 0.3, 0.2
 
 
@@ -77,7 +81,7 @@ class Walk(Partners):
         if self._faults < _MOST_SEARCHED:
             # Quantization is so coarse that a small fault would soon be lost in it.
             stands = finding and finding.cause != "unknown" and self.lead.network.grids
-            if not stands and self._meet_again(layer):
+            if not stands and self._meet_again(layer, other):
                 return alone
             is_vague = finding and finding.cause in ("unknown", "weights", "structure")
             if other and is_vague and (pair := self._unshared(layer, other)):
@@ -93,10 +97,13 @@ class Walk(Partners):
         a, b = forms if self._sides == "AB" else forms[::-1]
         finding = cause_of(a, b, self._framework)
         nexts = self.theirs.after(other.output), self.ours.after(layer.output)
-        kinds = [[each.kind for each in layers] for layers in nexts]
-        for side in (0, 1) if finding and finding.cause == "activation" else ():
-            if kinds[side] == ["join"] and "join" not in kinds[1 - side]:
-                words = f"only {self._sides[side]} adds a residual before the activation"
+        # The rest of a tail may be there, but behind a layer that the other side lacks.
+        for side in (0, 1) if finding and finding.cause in ("activation", "normalization") else ():
+            kinds, others = (
+                {_BETWEEN.get(each.kind) for each in nexts[at]} for at in (side, 1 - side)
+            )
+            if len(nexts[side]) == 1 and (lacking := kinds - others - {None}):
+                words = f"only {self._sides[side]} has {lacking.pop()} before this layer's end"
                 return Finding("structure", words)
         return finding
 
@@ -108,18 +115,20 @@ class Walk(Partners):
         self.feed(layer.output, other.output, self.follower)
         return Pair(other.kind, *names, found, finding)
 
-    def _meet_again(self, layer: Layer) -> bool:
-        """Whether a layer soon after it agrees, so that the models are only cut differently."""
+    def _meet_again(self, layer: Layer, other: Layer | None) -> bool:
+        """Whether a layer soon after it agrees, so that the models are only cut differently.
+
+        That proves something only if an error of the same size would have shown there.
+        """
         ahead, others = self.follower.copy(), self.candidates(layer)
-        drift = HALF_TOLERANCE * (
-            self.lead.network.has_half_weights or ahead.network.has_half_weights
-        )
-        for later in self.ours.downstream([layer.output], 2 - (layer.kind in WEIGHTED)):
-            values = ahead.real(later.output).astype(np.float64)
-            is_telling = np.ptp(values) > 0.01 * np.abs(values).max() and later.kind != "softmax"
-            if is_telling and any(
-                self.agree(later.output, each.output, ahead, drift) for each in others
-            ):
+        found = self.gap(layer.output, other.output) if other else None
+        shaken = self.shaken(layer, min(found.error if found else 1, _HARDEST_SHAKE))
+        halves = self.lead.network.has_half_weights or ahead.network.has_half_weights
+        for later, each in product(
+            self.ours.downstream([layer.output], 2 - (layer.kind in WEIGHTED)), others
+        ):
+            agrees = partial(self.agree, later.output, each.output, error=HALF_TOLERANCE * halves)
+            if agrees(ahead) and not agrees(shaken):
                 self._excuse_before(later)
                 return True
         return False

@@ -45,6 +45,17 @@ class Partners:
         run.forget(layer.output, kept=layer.sources[0])
         return run
 
+    def shaken(self, layer: Layer, share: float) -> Run:
+        """A trial with noise on one of our layers. A softmax would cancel any on its maximum."""
+        name = layer.sources[0] if layer.kind == "reduce" else layer.output
+        run, values = self.follower.copy(), self.follower.real(name).astype(np.float64)
+        size = share * np.abs(values[np.isfinite(values)]).max(initial=0)
+        noisy = values + np.random.default_rng(0).normal(0, size, values.shape)
+        if name != layer.output:
+            run.forget(layer.output, kept=name)
+        run.put(name, noisy, self.follower.stored(name).dtype)
+        return run
+
     def counterparts(self, layer: Layer) -> list[Layer]:
         """Their free layers that read what ours reads, the most alike first."""
         sources = {self.partners.get(each) for each in layer.sources}

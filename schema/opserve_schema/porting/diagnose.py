@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 
 from opserve_schema.model import field, frozen_model
 from opserve_schema.ops.conv import BIAS
-from opserve_schema.ops.op import ContentOp
+from opserve_schema.ops.op import ContentOp, Description, Op
 from opserve_schema.ops.operands import OptionalUnlike, UnlikeTensor
 
 
@@ -61,3 +61,9 @@ class DiagnoseConv(ContentOp[Diagnosis]):
     filter: UnlikeTensor = field("In any of conv's formats.")
     output: UnlikeTensor = field("What the kernel gave, in the input's layout.")
     bias: OptionalUnlike = field(BIAS, default=None)
+
+    def __post_init__(self) -> None:
+        Op.__post_init__(self)  # which makes tensors of bare lists
+
+    def describe(self) -> Description:
+        return Description(None, 0)
