@@ -146,15 +146,11 @@ def _resize_code(a: Form, framework: str) -> str:
         name = "bilinear" if method == "linear" else "nearest_neighbor"
         options = f"align_corners={corners}, half_pixel_centers={centres}"
         return f"y = tf.compat.v1.image.resize_{name}(x, {size}, {options})\n"
-    options = (
-        f'"bilinear", align_corners={corners}'
-        if method == "linear"
-        else '"nearest-exact"'
-        if centres
-        else '"nearest"'
-    )
-    has_it = centres or corners == (method == "linear")
-    return f"y = torch.nn.functional.interpolate(x, {size}, mode={options})\n" * has_it
+    if not (centres or corners == (method == "linear")):
+        return ""  # PyTorch has no such coordinates
+    nearest = '"nearest-exact"' if centres else '"nearest"'
+    options = f'"bilinear", align_corners={corners}' if method == "linear" else nearest
+    return f"y = torch.nn.functional.interpolate(x, {size}, mode={options})\n"
 
 
 def _activation(a: list[str], b: list[str], framework: str) -> Finding:
@@ -163,16 +159,11 @@ def _activation(a: list[str], b: list[str], framework: str) -> Finding:
     keras_layer = keras_name and f"Activation({keras_name!r})"
     if first.startswith("leaky"):
         module = keras_layer = f"LeakyReLU({first.split()[-1]})"
-    layer = (
-        module and f"torch.nn.{module}"
-        if framework == "pytorch"
-        else keras_layer and f"keras.layers.{keras_layer}"
+    package, layer = (
+        ("torch.nn", module) if framework == "pytorch" else ("keras.layers", keras_layer)
     )
-    return Finding(
-        "activation",
-        f"A has {first} and B has {second}",
-        f"activation = {layer}\n" if layer else "",
-    )
+    code = f"activation = {package}.{layer}\n" if layer else ""
+    return Finding("activation", f"A has {first} and B has {second}", code)
 
 
 def _weights(a: Form, b: Form, framework: str) -> Finding:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from opserve_kernels.porting.advice import Finding, describe
-from opserve_kernels.porting.forms import Fields, Form
+from opserve_kernels.porting.cores import Fields
+from opserve_kernels.porting.forms import Form
 from opserve_kernels.porting.matching import agree, laid_out, within_range
 from opserve_kernels.porting.weights import rounding
 from opserve_schema.errors import InvalidArgument
