@@ -16,6 +16,12 @@ def fixed_rows(types: Iterable[TensorType]) -> int | None:
     return next((kind.shape[0] for kind in types if kind.shape and kind.shape[0]), None)
 
 
+def filled_batch(inputs: Mapping[str, Array], size: int, first: int = 0) -> dict[str, Array]:
+    """`size` rows from `first` on. The last row stands again in each empty place."""
+    places = np.arange(first, first + size)
+    return {name: array.take(places, 0, mode="clip") for name, array in inputs.items()}
+
+
 def run_on_columns(
     run: Callable[[dict[str, Array]], dict[str, Array]],
     types: Mapping[str, TensorType],
@@ -31,12 +37,8 @@ def run_on_columns(
     rows = len(next(iter(inputs.values()), ()))
     if (size := fixed_rows(types.values())) in (None, rows):
         outputs = run(inputs)
-    else:  # the last row fills any empty places
-        places = (np.arange(first, first + size) for first in range(0, rows, size))
-        runs = [
-            run({name: each.take(at, 0, mode="clip") for name, each in inputs.items()})
-            for at in places
-        ]
+    else:
+        runs = [run(filled_batch(inputs, size, first)) for first in range(0, rows, size)]
         outputs = {name: np.concatenate([each[name] for each in runs])[:rows] for name in runs[0]}
     kept = {name: batch[name] for name in names if name not in types}
     if not hasattr(batch, "column_names"):

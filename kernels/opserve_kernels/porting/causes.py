@@ -47,7 +47,7 @@ def cause_of(a: Form, b: Form, framework: str) -> Finding | None:
         return unknown
     wanted, own = a.sums(a.fields), b.sums(b.fields)
     names = a.activations(wanted), b.activations(own)
-    is_rounded = _align(a, b)
+    is_rounded = _align(a, b, wanted)
     for aspects in _choices(a.fields, b.fields):
         taken = {name: a.fields.get(name) for aspect in aspects for name in _ASPECTS[aspect]}
         trial = {name: value for name, value in (b.fields | taken).items() if value is not None}
@@ -96,7 +96,7 @@ def _off_the_curve(x: Array, y: Array, other_x: Array, other_y: Array) -> float:
     return float(np.abs(np.interp(other_x, x[order], y[order]) - other_y)[inside].max(initial=0))
 
 
-def _align(a: Form, b: Form) -> bool:
+def _align(a: Form, b: Form, a_sums: Array) -> bool:
     """Gives B the input order of A, and A's weights if its own are only rounded otherwise."""
     if "filter" not in a.fields:
         return False
@@ -111,7 +111,7 @@ def _align(a: Form, b: Form) -> bool:
     if np.abs(filter - other).max() > share * np.abs(filter).max():
         return False
     # Converters shift a bias, to make up for the rounded weights.
-    allowed = share * np.abs(a.sums(a.fields)).max()
+    allowed = share * np.abs(a_sums).max()
     b.fields["filter"] = filter
     if np.abs(a.fields["bias"] - b.fields["bias"]).max() <= allowed:
         b.fields["bias"] = a.fields["bias"]

@@ -81,12 +81,12 @@ def _weights(call: Call) -> Fields | None:
 def _cuts(layer: Layer, op: ConvTranspose) -> Fields:
     """Its own, and those of any slices after it."""
     axes, spatial = op.geometry.axes, op.geometry.layout.spatial
-    cuts = np.array([(axis.before, max(axis.reach - axis.size, 0)) for axis in axes])
+    cuts = np.array([axis.cuts for axis in axes])
     for crop in (call.op for trace in layer.traces for call in trace.calls):
         if type(crop) is Slice:
             kept = zip(crop.ranges, crop.input.shape, strict=True)
             cuts += [(part.start, size - part.stop) for part, size in kept][spatial]
-    extras = [max(axis.size - axis.reach, 0) for axis in axes]
+    extras = [axis.extra for axis in axes]
     return {"paddings": list(map(tuple, cuts.tolist())), "output_padding": extras}
 
 

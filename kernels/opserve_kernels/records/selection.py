@@ -1,6 +1,6 @@
 """The records and keys that a conversion keeps."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -18,6 +18,11 @@ from opserve_schema.tensors.dtypes import SLICE
 
 _HINT_RECORDS = 100
 _MOST_CELLS = 1 << 22  # rows × columns of one Arrow batch, which stores nulls too
+
+
+def keys_named(names: Iterable[str]) -> list[Key]:
+    """A name may be that of a feature, or of a feature list."""
+    return [Key(name, in_list) for name in names for in_list in (False, True)]
 
 
 class Selection:
@@ -38,7 +43,7 @@ class Selection:
         self.source, self.options, self.schema = source, options, schema
         self._checks_all = checks_all
         names = () if schema else options.features or ()
-        keys = schema or [Key(name, in_list) for name in names for in_list in (False, True)]
+        keys = schema or keys_named(names)
         self.table = KeyTable(keys, is_open=not schema and options.features is None)
         self._unseen = set(() if may_lack_keys else names)
         self._elsewhere = KeyTable(is_open=True)

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-import numpy as np
-
 from opserve_kernels.codegen import threads
 from opserve_kernels.graphs.model import Model
 from opserve_kernels.graphs.profile import Profile
-from opserve_kernels.graphs.rows import fixed_rows
+from opserve_kernels.graphs.rows import filled_batch, fixed_rows
 from opserve_kernels.scoring.batches import Batch, Column, Job
 from opserve_schema.errors import InvalidArgument, OpserveError, brief
 from opserve_schema.tensors.dtypes import BYTES, Array
@@ -102,11 +100,11 @@ class Scorer:
         return Scored(batch, echoed | tensors, self._fixed_rows == batch.rows == 1)
 
     def _filled(self, inputs: dict[str, Array]) -> dict[str, Array]:
-        """A model with a fixed batch size gets the last row again in each empty place."""
+        """A model with a fixed batch size needs a short batch filled up."""
         size = self._fixed_rows
         if not size or not all(array.ndim and 0 < len(array) < size for array in inputs.values()):
             return inputs
-        return {name: array.take(np.arange(size), 0, mode="clip") for name, array in inputs.items()}
+        return filled_batch(inputs, size)
 
     def _blame_a_row(self, batch: Batch) -> None:
         """A model that decodes bytes itself knows no files, so each row is tried alone."""

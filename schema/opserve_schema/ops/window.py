@@ -40,6 +40,16 @@ class Axis(NamedTuple):
         """The input position after the last window. It may lie short of the end, or past it."""
         return (self.out - 1) * self.stride + self.extent - self.before
 
+    @property
+    def cuts(self) -> Pair:
+        """What the transposed layer cuts from each end of all that its taps reach."""
+        return self.before, max(self.reach - self.size, 0)
+
+    @property
+    def extra(self) -> int:
+        """The outputs that it has beyond those."""
+        return max(self.size - self.reach, 0)
+
 
 UNIT_AXIS = Axis(size=1, window=1, stride=1, dilation=1, before=0, after=0, out=1)
 

@@ -120,15 +120,8 @@ class ConvLayer(Layer):
         return onnx_program(*nodes, *_ONNX_SAME.strip().splitlines(), *convolution)
 
     @property
-    def _cuts(self) -> list[tuple[int, int]]:
-        """What a transposed layer cuts from each end of all that its taps reach."""
-        return [(axis.before, max(axis.reach - axis.size, 0)) for axis in self.geometry.axes]
-
-    @property
     def _extras(self) -> tuple[int, ...] | None:
-        """The outputs that it has beyond those."""
-        extras = tuple(max(axis.size - axis.reach, 0) for axis in self.geometry.axes)
-        return extras if any(extras) else None
+        return self.each("extra") if any(self.each("extra")) else None
 
     def _keras_transposed(self) -> str:
         layer = self._keras_layer(
@@ -160,7 +153,9 @@ class ConvLayer(Layer):
         )  # fmt: skip
         if is_native:
             return program(framework.imports, layers, "nn.Sequential({})")
-        kept = ", ".join(f"{before or ''}:{-after or ''}" for before, after in self._cuts)
+        kept = ", ".join(
+            f"{before or ''}:{-after or ''}" for before, after in (axis.cuts for axis in axes)
+        )
         return program(framework.imports, [*layers, "Crop()"], "nn.Sequential({})", f"""
             class Crop(nn.{framework.base_class}):
                 def forward(self, y):
@@ -168,7 +163,7 @@ class ConvLayer(Layer):
         """)  # fmt: skip
 
     def _onnx_transposed(self) -> str:
-        befores, afters = zip(*self._cuts, strict=True)
+        befores, afters = zip(*(axis.cuts for axis in self.geometry.axes), strict=True)
         window = self.onnx_window() | {"pads": befores + afters, "auto_pad": None}
         return onnx_program(
             *self._onnx_nodes("ConvTranspose", "x", **window, output_padding=self._extras)

@@ -12,9 +12,8 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import BlockMetadata
 
-from opserve_kernels.records.examples.keys import Key
 from opserve_kernels.records.files.file import File, OpenFile
-from opserve_kernels.records.selection import Selection
+from opserve_kernels.records.selection import Selection, keys_named
 from opserve_kernels.records.tables.survey import Survey, merged
 from opserve_kernels.records.tables.to_arrow import Layout
 from opserve_kernels.records.tables.types import Types
@@ -22,6 +21,7 @@ from opserve_kernels.records.tfrecord.index import is_compressed, record_offsets
 from opserve_kernels.records.tfrecord.read import RecordFiles
 from opserve_schema.errors import DataLoss, InvalidArgument, brief
 from opserve_schema.records.tfrecord import ConvertOptions
+from opserve_schema.tensors.dtypes import ceil_div
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def _parts(file: File, range_bytes: int) -> list[File]:
     if (file.size or 0) <= range_bytes or is_compressed(file):
         return [file]
     offsets = record_offsets(file)
-    evenly = np.linspace(0, offsets[-1], -(-offsets[-1] // range_bytes) + 1)
+    evenly = np.linspace(0, offsets[-1], ceil_div(int(offsets[-1]), range_bytes) + 1)
     return [
         _Range(f"{file} from byte {start:,}", file.path, stop - start, keeps=file, start=start)
         for start, stop in pairwise(np.unique(offsets[offsets.searchsorted(evenly)]).tolist())
@@ -126,5 +126,5 @@ def _ordered(types: Types, features: Sequence[str] | None) -> Types:
     names = {key.name for key in types}
     for name in (name for name in features or () if name not in names):
         raise InvalidArgument(f"no record has the key {brief(name)}", "features")
-    keys = [Key(name, in_list) for name in features or () for in_list in (False, True)]
+    keys = keys_named(features or ())
     return {key: types[key] for key in keys or sorted(types) if key in types}
