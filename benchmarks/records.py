@@ -1,6 +1,8 @@
 """Parsing against TensorFlow, on one core: python -m benchmarks.records."""
 
+import functools
 import os
+import tempfile
 
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
 
@@ -12,6 +14,7 @@ from benchmarks.timing import print_row, print_table, race
 
 rng = np.random.default_rng(0)
 Fixed = tf.io.FixedLenFeature
+COPIES = 8  # of the records, in a file
 
 
 def encode(count, make, section="features"):
@@ -84,13 +87,26 @@ def measure(name, records, features, lists):
         },
         seconds=0.1,
     )
-    print_row(
-        name,
-        len(records),
-        1000 * times["theirs"],
-        1000 * times["ours"],
-        times["theirs"] / times["ours"],
-    )
+    report(name, len(records), times)
+
+
+def measure_file(name, records, features, _, batch_size=256):
+    """From a file in the page cache, with both CRCs checked on both sides."""
+    with tempfile.NamedTemporaryFile(suffix=".tfrecord") as file:
+        kernels.write_tfrecord(file.name, records * COPIES)
+        batches = tf.data.TFRecordDataset(file.name, buffer_size=1 << 20).batch(batch_size)
+        theirs = batches.map(lambda batch: tf.io.parse_example(batch, features))
+        ours = functools.partial(kernels.read_batches, file.name, features, batch_size=batch_size)
+        for found, expected in zip(ours(), theirs, strict=True):
+            for key in features:
+                np.testing.assert_array_equal(found.features[key], expected[key])
+        calls = {"theirs": lambda: sum(1 for _ in theirs), "ours": lambda: sum(1 for _ in ours())}
+        report(f"{name}, from a file", COPIES * len(records), race(calls, rounds=3))
+
+
+def report(name, count, times):
+    theirs, ours = 1000 * times["theirs"], 1000 * times["ours"]
+    print_row(name, count, theirs, ours, theirs / ours)
 
 
 if __name__ == "__main__":
@@ -100,3 +116,5 @@ if __name__ == "__main__":
     print_table(["records", "count", "TensorFlow ms", "opserve ms", "speed-up"])
     for case in (numbers, mixed_scalars, images, long_lists, sequences):
         measure(case.__name__.replace("_", " "), *case())
+    for case in (numbers, mixed_scalars):
+        measure_file(case.__name__.replace("_", " "), *case())

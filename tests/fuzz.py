@@ -49,9 +49,9 @@ def upb_decode(record):
     return subprocess.check_output([sys.executable, "-c", code], env=env).decode().strip()
 
 
-def parse(record, specs):
+def parse(records, specs):
     try:
-        return repr(kernels.parse_examples([record], specs).features["a"])
+        return repr(kernels.parse_examples(records, specs).features["a"])
     except (kernels.InvalidArgument, kernels.DataLoss) as error:
         assert "record" in str(error)
         return str(error)
@@ -60,17 +60,19 @@ def parse(record, specs):
 def check_records(random):
     odd = protos.OddRecords(random)
     records = [odd.record() if random.random() < 0.4 else odd.mutated() for _ in range(20)]
-    value = random.choice([random.getrandbits(random.randint(1, 63)), random.random(), "text"])
+    integer = random.getrandbits(random.randint(1, 63))
+    value = random.choice([integer, -integer, random.random(), "text"])
     records += kernels.encode_examples([{"features": {"a": value, "b": [1, 2]}}])
     records.append(odd.mutated(records[-1]))
     expected = list(map(decode_at_a_guard_page, records))
     for record, row in zip(records, expected, strict=True):
         assert repr(row) == repr(protos.decode(record)) or repr(row) == upb_decode(record), record
-        parse(record, {"a": random.choice(SPECS)})
+        parse([record], {"a": random.choice(SPECS)})
         # A second spec that is no scalar turns the tabular shortcut off.
         kind, default = random.choice([("int64", 7), ("float32", 7), ("bytes", "7")])
         spec = {"a": {"dtype": kind, "default": default}}
-        assert parse(record, spec) == parse(record, spec | {"absent": SPECS[1]}), record
+        batch = random.choice([[record], [records[-2], record, record]])  # it remembers entries
+        assert parse(batch, spec) == parse(batch, spec | {"absent": SPECS[1]}), record
     sound = [record for record, row in zip(records, expected, strict=True) if row]
     assert repr(kernels.decode_examples(sound)) == repr(list(filter(None, expected)))
     return sound

@@ -138,6 +138,32 @@ def test_images_are_decoded_and_resized_as_pillow_does(api, rng, format):
         )
 
 
+def test_scalars_whose_keys_and_sizes_nearly_agree(rng):
+    keys = [
+        "k" * size + end + "k" * after for size in range(20) for end in "ab" for after in (0, 9)
+    ]
+    numbers = rng.integers(-(2**62), 2**62, (50, len(keys))) >> rng.integers(63, size=(50, 1))
+    rows = [{"features": dict(zip(keys, row, strict=True))} for row in numbers.tolist()]
+    specs = dict.fromkeys(keys, kernels.FixedLenFeature((), "int64"))
+    found = kernels.parse_examples(kernels.encode_examples(rows), specs).features
+    np.testing.assert_array_equal(np.stack(list(found.values()), 1), numbers)
+
+
+def test_batches_before_a_bad_record_arrive_and_skipped_ones_are_not_parsed(tmp_path):
+    rows = [{"features": {"n": "text" if n == 9 else n}} for n in range(20)]
+    kernels.write_tfrecord(path := tmp_path / "rows", kernels.encode_examples(rows))
+    specs = {"n": kernels.FixedLenFeature((), "int64")}
+
+    def firsts(**options):
+        batches = kernels.read_batches(path, specs, batch_size=4, **options)
+        return (batch.features["n"][0] for batch in batches)
+
+    assert list(firsts(skip=3)) == [12, 16] and list(firsts(steps=2)) == [0, 4]
+    assert [next(batches := firsts()), next(batches)] == [0, 4]
+    with pytest.raises(kernels.InvalidArgument, match="record 9"):
+        next(batches)
+
+
 def test_a_lone_record_of_scalars_is_a_row_of_its_batch(tmp_path):
     rows = [{"id": -(2**62), "x": 0.1, "name": b"\0\xff"}, {"id": 1, "name": b""}]
     kernels.write_tfrecord(

@@ -169,18 +169,26 @@ def usual_entry(data: Any, start: int, stop: int) -> tuple[int, int]:
 
 
 @helper
-def scalar(data: Any, start: int, stop: int, kind: int) -> tuple[bool, int]:
+def number(ending: int, size: int, kind: int) -> tuple[bool, int]:
+    """Whether a run of `size` bytes is one number, and its bits, from the word that it ends."""
+    bits = ending >> (8 * (8 - size) & 63)
+    integer, digits = short_varint(bits)
+    is_float = (kind == FLOAT_LIST) & (size == 4)
+    is_integer = (kind == INT64_LIST) & (digits == size) & (size <= 8)
+    return is_float | is_integer, bits * is_float + integer * is_integer
+
+
+@helper
+def _scalar(data: Any, start: int, stop: int, kind: int) -> tuple[bool, int]:
     """Whether a usual entry's run is one value, and which: a number's bits or a string's range.
 
     Kinds come in any order, so it does not branch on them.
     """
-    size = stop - start
-    bits = word(data, stop - 8) >> (8 * (8 - size) & 63)
-    integer, digits = short_varint(bits)
-    is_bytes, is_float = kind == BYTES_LIST, (kind == FLOAT_LIST) & (size == 4)
-    is_integer = (kind == INT64_LIST) & (digits == size) & (size <= 8)
-    value = (start | stop << 32) * is_bytes + bits * is_float + integer * is_integer
-    return is_bytes | is_float | is_integer, value
+    is_bytes, (is_number, bits) = (
+        kind == BYTES_LIST,
+        number(word(data, stop - 8), stop - start, kind),
+    )
+    return is_bytes | is_number, (start | stop << 32) * is_bytes + bits
 
 
 @outlined
@@ -288,7 +296,7 @@ def find_cells(
                 _RUN if usual else _ENTRY,
             )
             if usual:
-                is_single, value = scalar(data, key_stop + 6, at, kind)
+                is_single, value = _scalar(data, key_stop + 6, at, kind)
                 if is_single:
                     cell.start, cell.stop, cell.count, cell.form = value, value >> 32, 1, _VALUE
                     continue

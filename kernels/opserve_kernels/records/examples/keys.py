@@ -20,7 +20,7 @@ class _Slot:
 
 SLOT = row_type(_Slot)
 Slots = Annotated[Array, ArrayOf(SLOT, writable=True)]
-_MULTIPLIER = 0x2545F4914F6CDD1D
+MULTIPLIER = 0x2545F4914F6CDD1D
 
 
 class Key(NamedTuple):
@@ -81,11 +81,11 @@ def find_slot(
     """The index of the slot that holds the key or would, and whether the key is plain ASCII."""
     name = 2 * (stop - start) + in_list
     first, second = _part(data, start, stop), _part(data, start + 8, stop)
-    mixed, bits = (first + name) * _MULTIPLIER + second, first | second
+    mixed, bits = (first + name) * MULTIPLIER + second, first | second
     for at in range(start + 16, stop, 8):
         part = _part(data, at, stop)
-        mixed, bits = (mixed ^ mixed >> 29) * _MULTIPLIER + part, bits | part
-    index = (mixed ^ mixed >> 32) * _MULTIPLIER >> 36
+        mixed, bits = (mixed ^ mixed >> 29) * MULTIPLIER + part, bits | part
+    index = (mixed ^ mixed >> 32) * MULTIPLIER >> 36
     while True:
         index &= len(slots) - 1
         slot = slots[np.uint64(index)]

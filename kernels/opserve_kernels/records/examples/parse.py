@@ -1,8 +1,9 @@
 """Shapes scanned columns into the tensors that specs ask for."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,8 @@ from opserve_schema.records.features import (
 )
 from opserve_schema.records.parsed import Padded, Parsed, Ragged, Sparse
 from opserve_schema.tensors.dtypes import BYTES, NAMES, Array, DType, Shape
+
+_VALUES_AT_ONCE = 1 << 17  # a megabyte
 
 
 def parse_examples(op: ParseExamples) -> Batch:
@@ -79,6 +82,20 @@ class Parser:
         return (
             [self._op.keyed_as_given(Batch(row, {})).features] if row else list(self.parse(records))
         )
+
+    def parse_each(self, groups: Sequence[Records]) -> Iterator[Batch]:
+        """Scalars are read for several groups at once, as a small batch's time goes to Python."""
+        if not self._scalars or len(groups) < 2:
+            yield from map(self.parse, groups)
+        elif sum(map(len, groups)) * len(self._specs) > _VALUES_AT_ONCE:
+            yield from self.parse_each(groups[: len(groups) // 2])
+            yield from self.parse_each(groups[len(groups) // 2 :])
+        elif features := self._scalars.columns(Records.join(groups).spans):
+            for start, stop in pairwise(accumulate(map(len, groups), initial=0)):
+                part = {name: values[start:stop] for name, values in features.items()}
+                yield self._op.keyed_as_given(Batch(part, {}))
+        else:
+            yield from map(self.parse, groups)
 
     def parse(self, records: Records) -> Batch:
         with budget.scratch():

@@ -1,6 +1,7 @@
 """Streams of records and of parsed batches, for training: in shards, shuffled and resumable."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from opserve_kernels.records.examples.scan import Records
 from opserve_kernels.records.files.file import File
 from opserve_kernels.records.files.remote import StorageOptions
 from opserve_kernels.records.files.sources import Files, Found, find_files
-from opserve_kernels.records.tfrecord.read import RecordFiles, regroup
+from opserve_kernels.records.tfrecord.read import RecordFiles, groups_by_block
 from opserve_kernels.records.tfrecord.shuffle import Numbered, shuffled
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.ops.examples import Batch, ParseExamples
@@ -133,6 +134,14 @@ def read_batches(
     size, start = _count("batch_size", batch_size, 1), _count("skip", skip)
     stop = None if steps is None else _count("steps", steps)
     share = _Share(found, shard, shuffle, buffer_bytes, salvage)
-    groups = regroup(share.epoch() if steps is None else share.for_ever(), size)
-    wanted = (group for group in groups if len(group) == size or not drop_remainder)
-    return (parser.parse(group) for group in itertools.islice(wanted, start, stop))
+    blocks = share.epoch() if steps is None else share.for_ever()
+
+    def batches() -> Iterator[Batch]:
+        done = 0
+        for groups in groups_by_block(blocks, size) if stop != 0 else ():
+            wanted = [group for group in groups if len(group) == size or not drop_remainder]
+            yield from parser.parse_each(wanted[max(start - done, 0) : stop and stop - done])
+            if (done := done + len(wanted)) >= (stop or math.inf):
+                return
+
+    return batches()

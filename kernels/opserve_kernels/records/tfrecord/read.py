@@ -1,6 +1,7 @@
 """The records of some files, in blocks and in file order."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import TypeAlias
 
 from opserve_kernels.records.examples.scan import Records
@@ -49,15 +50,21 @@ class RecordFiles:
 
 def regroup(blocks: Iterable[Records], size: int) -> Iterator[Records]:
     """Only the last group may be short."""
+    return chain.from_iterable(groups_by_block(blocks, size))
+
+
+def groups_by_block(blocks: Iterable[Records], size: int) -> Iterator[list[Records]]:
+    """The groups that each block completes."""
     parts: list[Records] = []
     room = size
     for block in blocks:
-        at = 0
+        at, groups = 0, []
         while at < len(block):
             parts.append(part := block[at : at + room])
             at, room = at + len(part), room - len(part)
             if not room:
-                yield Records.join(parts)
+                groups.append(Records.join(parts))
                 parts, room = [], size
+        yield groups
     if parts:
-        yield Records.join(parts)
+        yield [Records.join(parts)]

@@ -23,7 +23,9 @@ from opserve_kernels.records.tfrecord.frames import FRAME_BYTES, HEADER_BYTES
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss
 
-_BLOCK_BYTES = 1 << 21
+_BLOCK_BYTES = (
+    1 << 20
+)  # blocks of twice this are slower, as they leave the cache before they are parsed
 
 
 class RecordStream:
