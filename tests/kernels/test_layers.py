@@ -9,6 +9,7 @@ from PIL import Image
 
 import opserve_kernels as kernels
 from tests import references
+from tests.plans import plans_run
 from tests.references import DTYPES, assert_same, random_tensor
 
 
@@ -61,6 +62,18 @@ def test_conv_transpose_is_the_gradient_of_conv(rng, guard):
             w = np.moveaxis(w, (-1, -2), (0, 1))
         options |= {"bias": guard(bias), "activation": "relu", "output_size": sizes}
         assert_same(kernels.conv_transpose(guard(x), guard(w), **options), expected)
+
+
+@pytest.mark.parametrize("window", [[2], [2, 2], [3, 2], [2, 3, 2]])
+@pytest.mark.parametrize("channels", [1, 20])
+def test_conv_transpose_by_windows_that_do_not_overlap(rng, guard, window, channels):
+    rank, w, bias = len(window), integers(rng, (*window, channels, 7)), integers(rng, channels)
+    x, shape = integers(rng, (2, *[3] * rank, 7)), (2, *np.multiply(window, 3), channels)
+    expected = scattered(x, w, shape, np.zeros((rank, 2), int), window, [1] * rank, 1) + bias
+    with plans_run() as plans:
+        y = kernels.conv_transpose(guard(x), guard(w), strides=window, bias=guard(bias))
+    assert_same(y, expected)
+    assert [each.action.name for each in plans[-1].steps].count("conv") == 1
 
 
 def test_the_sizes_of_conv_transpose(api):

@@ -41,7 +41,7 @@ def test_types_and_what_is_fused(tmp_path):
         ("pad", ("padded",)),
         ("transpose", ("a",)),
         ("conv direct", ("a", "b", "c")),
-        ("conv grouped", ("d",)),
+        ("conv depthwise", ("d",)),
         ("elementwise", ("gate", "e")),
         ("conv winograd", ("f", "g")),
     ]

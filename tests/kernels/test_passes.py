@@ -102,6 +102,63 @@ def test_a_chain_is_one_pass():
     assert work(gate, scaled, step("r", "round", "m")) == ["elementwise:s+m+r"]
 
 
+def spelled(start, *links):
+    """Each link is a function and perhaps its other argument. A list puts that one first."""
+    steps = [step("x", "unary", start, function="neg")]
+    for at, (function, *other) in enumerate(links):
+        sides = [steps[-1]["name"], *other]
+        sides = [*other[0], sides[0]] if other and type(other[0]) is list else sides
+        op, fields = ("binary", {"other": sides[1]}) if other else ("unary", {})
+        steps.append(step(str(at), op, sides[0], function=function, **fields))
+    return steps
+
+
+HARD_SWISH = [("add", 3), ("relu6",), ("mul", ["x"]), ("div", 6)]
+ERF = [("div", 2**0.5), ("erf",), ("add", [1])]
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize(
+    ("links", "left"),
+    [
+        ([("sigmoid",), ("mul", "x")], 1),
+        ([*ERF, ("mul", ["x"]), ("mul", 0.5)], 1),
+        ([*ERF, ("mul", 0.5), ("mul", "x")], 1),
+        (HARD_SWISH, 1),
+        ([*HARD_SWISH, ("mul", 1.5), ("add", [-2]), ("abs",)], 2),
+        ([("mul", "x"), ("add", "x")], 1),
+        ([("sigmoid",), ("mul", 2), ("mul", "x")], 3),
+        ([("abs",), ("sigmoid",), ("mul", "x")], 3),
+        ([("add", 3.5), *HARD_SWISH[1:]], 4),
+        ([*HARD_SWISH[:3], ("div", [6])], 4),
+    ],
+)
+def test_a_function_that_is_spelled_out_is_one_link_with_the_same_bits(dtype, links, left):
+    steps = spelled(4 * X.astype(dtype), *links)
+    plan = planned(steps, ["x", steps[-1]["name"]])
+    assert len(plan.steps[-1].action.links) == left
+
+
+def test_an_output_overwrites_a_residual_that_nothing_needs_again():
+    one = Cached(W.array[:1, :1])
+    steps = [relu("x", X), relu("r", -X), step("c", "conv", "x", filter=one, residual="r")]
+    end = step("y", "unary", "c", function="neg")
+    plan = planned([*steps, end], ["y"])
+    assert len(set(map(plan.places.get, plan.steps[2].inputs[3:4] + plan.steps[2].outputs))) == 1
+    planned([*steps, add("y", "c", "r")], ["y"])
+    wide = Cached(RNG.standard_normal((1, 1, 100, 100), np.float32))
+    x = relu("x", X.reshape(2, 3, 14, 20).repeat(5, 3))
+    planned([x, step("c", "conv", "x", filter=wide, residual="x"), end], ["y"])
+    planned(
+        [
+            *steps[:2],
+            step("c", "conv", "x", filter=Cached(W.array * np.inf), residual="r", padding="SAME"),
+            end,
+        ],
+        ["y"],
+    )
+
+
 def test_a_tensor_that_is_asked_for_or_read_twice_is_not_fused_away():
     steps = conv("c", X), relu("r", "c")
     assert work(*steps, outputs=["c", "r"]) == ["conv:c", "elementwise:r"]

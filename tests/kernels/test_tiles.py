@@ -76,6 +76,17 @@ def test_every_remainder_of_groups(rng, guard, inputs, outputs):
         assert check(rng, guard, [2, 1 + groups % 7], [2, 1], inputs, outputs, groups) == "Grouped"
 
 
+@pytest.mark.parametrize("window", [3, 5, 7])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_every_remainder_of_a_depthwise_strip(rng, guard, window, stride):
+    for width in [*range(window, window + 16), 1000]:
+        channels, height = rng.integers(LANES, 3 * LANES), rng.integers(1, 4)
+        options = {"paddings": rng.integers(0, 9, (2, 2)), "strides": [rng.integers(1, 4), stride]}
+        sizes = [height + rng.integers(6), width]
+        assert check(rng, guard, sizes, [height, window], 1, 1, channels, **options) == "Depthwise"
+    assert check(rng, guard, [40], [window], 1, 1, LANES, strides=[stride]) == "Depthwise"
+
+
 @pytest.mark.parametrize(
     ("inputs", "outputs", "groups"), [(1, 1, 1), (1, 2, 1), (2, 1, 1), (1, 1, 2)]
 )
@@ -120,7 +131,7 @@ def test_random_layers(rng, guard, dtype):
                 **options,
             )
         )
-    assert families == {"Direct", "Grouped", "Thin"}
+    assert families - {"Depthwise"} == {"Direct", "Grouped", "Thin"}
 
 
 @pytest.mark.parametrize(
@@ -142,6 +153,7 @@ def test_layers_of_many_boxes(rng, guard, sizes, inputs, outputs, groups):
 LAYERS = {
     "direct": ((3, 3, 150, 70), 1, "direct"),
     "grouped": ((3, 3, 2, 64), 32, "direct"),
+    "depthwise": ((3, 3, 1, 70), 70, "direct"),
     "thin": ((5, 5, 1, 2), 1, "direct"),
     "winograd": ((3, 3, 32, 80), 1, "fast"),
 }

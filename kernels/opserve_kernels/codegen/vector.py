@@ -103,6 +103,9 @@ class Value:
     def equals(self, other: "Term") -> "Value":
         return self._compare("==", other)
 
+    def at_most(self, other: "Term") -> "Value":
+        return (self > other).choose(other, self)
+
     def is_nan(self) -> "Value":
         return Value(self.builder, self.builder.fcmp_unordered("uno", self.raw, self.raw))
 
@@ -143,14 +146,18 @@ class Mask(NamedTuple):
 class Emitter:
     """Vector operations on one dtype."""
 
-    def __init__(self, builder: Any, element: Any) -> None:
+    def __init__(self, builder: Any, element: Any, registers: int = 1) -> None:
         self.builder = builder
         self.itemsize = 8 if isinstance(element, ir.DoubleType) else 4
-        self.lanes = VECTORS.bytes // self.itemsize
+        self.lanes = registers * VECTORS.bytes // self.itemsize
         self._type = ir.VectorType(element, self.lanes)
 
     def of_float32(self) -> "Emitter":
         return Emitter(self.builder, ir.FloatType())
+
+    def over(self, registers: int) -> "Emitter":
+        """For vectors of several registers, whose instructions alternate and hide their waits."""
+        return Emitter(self.builder, self._type.element, registers)
 
     def integer(self, number: int) -> Value:
         return self._value(ir.Constant(_I64, number))
@@ -173,7 +180,7 @@ class Emitter:
 
     def first(self, count: Value) -> Mask:
         """Masks all but `count` lanes, which may be none or more than all."""
-        clamped = (count > self.lanes).choose(self.integer(self.lanes), count)
+        clamped = count.at_most(self.lanes)
         index = ir.IntType(8 * self.itemsize)
         limit = self._broadcast(self.builder.trunc(clamped.raw, index))
         lanes = self.builder.icmp_signed(
@@ -288,6 +295,16 @@ class Emitter:
 
     def times_power_of_two(self, vector: Value, exponent: Value) -> Value:
         """For float32 whole numbers up to twice those, where the power itself is no float."""
+        if self.lanes * self.itemsize > VECTORS.bytes:
+            narrow = self.over(self.lanes * self.itemsize // VECTORS.bytes // 2)
+            orders = range(narrow.lanes), range(narrow.lanes, self.lanes)
+            low, high = (
+                narrow.times_power_of_two(
+                    *(narrow.shuffle(x, x, order) for x in (vector, exponent))
+                )
+                for order in orders
+            )
+            return self.shuffle(low, high, range(self.lanes))
         if VECTORS.name == "avx512":
             arguments = [vector.raw, exponent.raw, vector.raw, ir.IntType(16)(-1), _I32(4)]
             return self._intrinsic("x86.avx512.mask.scalef.ps.512", arguments, self._type)

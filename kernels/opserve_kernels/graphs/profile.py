@@ -20,7 +20,8 @@ class StepProfile:
     """The model's steps that were fused into this one."""
     kernel: str
     input_shapes: list[Shape]
-    """Without weights and other constants. Channels are last, where the planner moved them."""
+    """Without weights and other constants. Channels are last, where the planner moved them.
+    A large batch may run in parts, and these are then one part's."""
     output_shapes: list[Shape]
     seconds: float
     share_of_peak: float | None = None
@@ -90,7 +91,8 @@ def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[St
         if plan.starts[index] == plan.starts[index + 1]:
             continue  # such as a reshape, which costs nothing
         action, outputs = step.action, list(filter(None, step.outputs))
-        share = action.flops and action.flops / seconds / threads / peak_flops(outputs[0].dtype)
+        flops = action.flops * plan.parts
+        share = flops and flops / seconds / threads / peak_flops(outputs[0].dtype)
         yield StepProfile(
             names=tuple(origin.shown for origin in step.origins),
             kernel=f"{action.name} {action.method}".rstrip(),

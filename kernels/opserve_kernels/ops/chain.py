@@ -14,10 +14,11 @@ import numpy as np
 
 from opserve_kernels.codegen.emit import emitted
 from opserve_kernels.codegen.functions import vector_functions
-from opserve_kernels.codegen.jit import FLOAT_DTYPES, wide
+from opserve_kernels.codegen.jit import FLOAT_DTYPES, helper, wide
 from opserve_kernels.codegen.routine import FloatsOut, Words, Worker, routine
 from opserve_kernels.codegen.threads import claim, own_part
 from opserve_kernels.codegen.vector import Emitter, Mask, Value
+from opserve_kernels.ops.links import LINKS, MOST_ARGUMENTS, SO_FAR, SPELLINGS, Link
 from opserve_kernels.ops.moving import broadcast_to
 from opserve_kernels.ops.sweep import (
     Block,
@@ -38,42 +39,13 @@ from opserve_schema.ops.functions import FUNCTIONS, Function
 from opserve_schema.ops.operands import FLOATS
 from opserve_schema.tensors.dtypes import SLICE, Array, Shape
 
-SO_FAR = -1
-"""In a link, the result of the link before it."""
 _BLOCK_BYTES = 1 << 13  # three such blocks fit the L1 cache
 _FEW_CHANNELS, _FEWEST_ROWS = 64, 16  # a shorter row's start costs more than its vectors
-_CHEAP = {"add", "sub", "mul", "div", "max", "min", "relu", "relu6", "hard_swish", "hard_sigmoid"}
-# `where` is the sum of these two. Adding -0.0 changes no number.
-_HALVES_OF_WHERE = {
-    "if_set": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, x, -0.0)),
-    "if_clear": Function(FLOATS, lambda m, x, flag: m.where(flag > 0, -0.0, x)),
-}
-
-
-def _round_away(m: Any, x: Any) -> Any:
-    """Ties go away from zero, as in TFLite."""
-    return m.where(m.equal(m.abs(x - m.rint(x)), 0.5), x + 0.5 * m.sign(x), m.rint(x))
-
-
-JOINED = {("sigmoid", "mul"): "times_sigmoid"}
-"""Links that exporters write for one function, and one link that gives their very bits."""
-LINKS = (
-    FUNCTIONS
-    | _HALVES_OF_WHERE
-    | {
-        "round_away": Function(FLOATS, _round_away),
-        "times_sigmoid": Function(FLOATS, lambda m, x: x * FUNCTIONS["sigmoid"].formula(m, x)),
-    }
-)
+# Networks spend their time in these, so they also get a loop over whole vectors, without masks.
+_COMMON = {"add", "sub", "mul", "div", "max", "min", "relu", "relu6", "hard_swish", "hard_sigmoid"}
+_COMMON |= {"sigmoid", "silu", "gelu", *SPELLINGS}
+_AT_ONCE = 4  # registers; with one, exp and erf wait for each product, and take a third longer
 _ON_FLOATS = [name for name, function in LINKS.items() if FLOATS in function.kinds]
-
-
-class Link(NamedTuple):
-    """A function, and its arguments among the step's inputs. A unary one has the same twice."""
-
-    function: str
-    first: int
-    second: int
 
 
 @dataclass(frozen=True)
@@ -107,9 +79,11 @@ class Chain(Action):
         axes, columns = merge_axes(y.shape, views), _BLOCK_BYTES // y.dtype.itemsize
         rows = max(columns // axes[-1].size, 1) if axes else 1
         sweep, tasks = plan_sweep(views, axes, (rows, columns))
-        functions, firsts, seconds = zip(*self.links, strict=True)
-        codes = list(map(_ON_FLOATS.index, functions))
-        job = _Job(sweep, codes, firsts, seconds, PerWorker(y.dtype, math.prod(sweep.block)))
+        codes = [_ON_FLOATS.index(link.function) for link in self.links]
+        arguments = [
+            at for link in self.links for at in (link.arguments * MOST_ARGUMENTS)[:MOST_ARGUMENTS]
+        ]
+        job = _Job(sweep, codes, arguments, PerWorker(y.dtype, math.prod(sweep.block)))
         program.overwrite_one_of([x for x in step.inputs if x.shape == y.shape], y)
         program.call(_run_chain, y.dtype, job, tasks, BYTE_WORK * y.nbytes * len(self.links))
 
@@ -125,11 +99,11 @@ def by_numpy(step: Step, function: Callable[..., Array], run: Run) -> None:
             made[...] = function(*given)
 
 
-def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value, Mask | None], Value]:
-    """A repeated value is first spread over a vector, so that the loop has no branch."""
+def _row_reader(v: Emitter, block: Block, row: Value) -> Callable[[Value], Value]:
+    """Gives each column's pointer. A repeated value is spread out first, to spare a branch."""
     start, repeats = v.pointer(block.address + row * block.row_step), block.column_step.equals(0)
     start, step = repeats.choose(v.spilled(v.splat(start)), start), repeats.choose(v.integer(0), 1)
-    return lambda column, mask: v.load(start + column * step, mask)
+    return lambda column: start + column * step
 
 
 def _arity(function: Function) -> int:
@@ -138,41 +112,43 @@ def _arity(function: Function) -> int:
 
 @emitted
 def _apply_link(
-    v: Emitter, floats: Value, code: Value, y: Block, first: Block, second: Block, extent: Extent
+    v: Emitter, floats: Value, code: Value, y: Block, blocks: list[Block], extent: Extent
 ) -> None:
-    """Writes one function of two blocks to `y`, which either may be. It stays inside them all.
+    """Writes a function of the first few `blocks` to `y`, which any may be. It overruns none.
 
     Along a row, a block is dense, or it has no step and repeats one value.
     """
-    functions = vector_functions(v)
+    several = v.over(_AT_ONCE)
     with v.loop(extent.rows) as row:
-        readers = [_row_reader(v, block, row) for block in (first, second)]
+        readers = [_row_reader(several, block, row) for block in blocks]
         target = v.pointer(y.address + row * y.row_step)
 
-        def apply(function: Function, column: Value, mask: Mask | None) -> None:
-            arguments = [read(column, mask) for read in readers[: _arity(function)]]
-            value = function.formula(functions, *arguments)
+        def apply(v: Emitter, function: Function, column: Value, mask: Mask | None) -> None:
+            arguments = [v.load(place(column), mask) for place in readers[: _arity(function)]]
+            value = function.formula(vector_functions(v), *arguments)
             value = value.choose(v.constant(1), 0) if function.gives_bool else value
             v.store(target + column, value, mask)
 
         for index in v.cases(code, range(len(_ON_FLOATS))):
-            function = LINKS[_ON_FLOATS[index]]
-            # Computing a mask costs as much as a cheap function, so whole vectors go without.
-            is_cheap = _ON_FLOATS[index] in _CHEAP
-            whole = extent.columns & v.integer(-v.lanes) if is_cheap else v.integer(0)
-            if is_cheap:
-                with v.loop(whole, v.lanes, unrolls=True) as column:
-                    apply(function, column, None)
+            function, whole = LINKS[_ON_FLOATS[index]], v.integer(0)
+            if _ON_FLOATS[index] in _COMMON:
+                whole = extent.columns & v.integer(-several.lanes)
+                with v.loop(whole, several.lanes) as column:
+                    apply(several, function, column, None)
             with v.loop(extent.columns - whole, v.lanes) as rest:
-                apply(function, whole + rest, v.first(extent.columns - whole - rest))
+                apply(v, function, whole + rest, v.first(extent.columns - whole - rest))
 
 
 class _Job(NamedTuple):
     sweep: Sweep
     functions: Words
-    firsts: Words
-    seconds: Words
+    arguments: Words  # [link][MOST_ARGUMENTS], where those not used repeat others
     so_far: FloatsOut  # scratch, for a block
+
+
+@helper
+def _argument(sweep: Sweep, view: int, block: int, so_far: Block) -> Block:
+    return so_far if view == SO_FAR else locate(sweep, view, block)
 
 
 @routine(*FLOAT_DTYPES)
@@ -185,13 +161,10 @@ def _run_chain(job: _Job, worker: Worker) -> None:
         for block in blocks_of(sweep, task):
             extent = extent_of(sweep, block)
             for link in range(last + 1):
-                first, second = job.firsts[link], job.seconds[link]
-                _apply_link(
-                    scratch,
-                    job.functions[link],
-                    locate(sweep, len(sweep.starts) - 1, block) if link == last else so_far,
-                    so_far if first == SO_FAR else locate(sweep, first, block),
-                    so_far if second == SO_FAR else locate(sweep, second, block),
-                    extent,
-                )
+                views = job.arguments[link * MOST_ARGUMENTS :]
+                first = _argument(sweep, views[0], block, so_far)
+                second = _argument(sweep, views[1], block, so_far)
+                third = _argument(sweep, views[2], block, so_far)
+                y = locate(sweep, len(sweep.starts) - 1, block) if link == last else so_far
+                _apply_link(scratch, job.functions[link], y, (first, second, third), extent)
         task = claim(worker)

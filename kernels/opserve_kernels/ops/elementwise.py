@@ -7,7 +7,8 @@ import numpy as np
 
 from opserve_kernels.codegen.jit import FLOAT32
 from opserve_kernels.ops.casting import converted, widened
-from opserve_kernels.ops.chain import LINKS, Chain, Link, by_numpy
+from opserve_kernels.ops.chain import Chain, by_numpy
+from opserve_kernels.ops.links import LINKS, Link
 from opserve_kernels.ops.moving import reshaped
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
 from opserve_kernels.planner.program import Program
@@ -34,7 +35,7 @@ def mapped(draft: Draft, function: str, x: Operand, other: Operand | None = None
     shape = broadcast(x.shape, other.shape) if other else x.shape
     inputs = [with_rank(draft, widened(draft, each), len(shape)) for each in (x, other) if each]
     dtype = BY_NAME["bool"] if LINKS[function].gives_bool else x.dtype
-    chain = Chain((Link(function, 0, len(inputs) - 1),))
+    chain = Chain((Link(function, tuple(range(len(inputs)))),))
     y = draft.apply(chain, inputs, shape, None if x.dtype.kind == "f" else dtype)
     return converted(draft, y, dtype)
 

@@ -80,7 +80,7 @@ def _expand(draft: Draft) -> None:
         step.action.expand(draft, step)
 
 
-def finish(draft: Draft, cache: Cache, most_threads: int) -> Plan:
+def finish(draft: Draft, cache: Cache, most_threads: int, parts: int = 1) -> Plan:
     """Chooses kernels, packs the weights that are constant, and writes the program."""
     _expand(draft)
     fold(draft)
@@ -91,4 +91,4 @@ def finish(draft: Draft, cache: Cache, most_threads: int) -> Plan:
             value = value_of(draft, operand) if kept is None else kept
             cache.constants[key] = draft.values[operand] = constants[operand] = value
     draft.values = constants  # and no longer those that were only needed for planning
-    return Program(draft, most_threads).build()
+    return Program(draft, most_threads).build(parts)

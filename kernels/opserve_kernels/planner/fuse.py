@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve_kernels.ops.chain import JOINED, SO_FAR, Chain, Link
+from opserve_kernels.ops.chain import Chain
 from opserve_kernels.ops.convolution.layer import Convolution
 from opserve_kernels.ops.convolution.tile import CLAMPS
 from opserve_kernels.ops.elementwise import mapped
+from opserve_kernels.ops.links import SO_FAR, Arguments, Link, shortened
 from opserve_kernels.ops.moving import Padding, reshaped
 from opserve_kernels.planner.draft import Action, Draft, Operands, Step
 from opserve_kernels.planner.fold import drop_unused, value_of
@@ -96,11 +97,23 @@ def chain_into_chain(draft: Draft, first: Step, second: Step, index: int) -> Mer
     if more or between.dtype.kind != "f" or between.shape != output.shape:
         return None
     others = [operand for operand in second.inputs if operand is not between]
-    joined = JOINED.get((first.action.links[0].function, link.function))
-    if joined and len(first.action.links) == 1 and others == list(first.inputs):
-        return Chain((Link(joined, 0, 0),)), first.inputs
-    arguments = (SO_FAR if at == index else len(first.inputs) for at in (link.first, link.second))
-    return Chain((*first.action.links, Link(link.function, *arguments))), [*first.inputs, *others]
+    arguments = tuple(SO_FAR if at == index else len(first.inputs) for at in link.arguments)
+    return Chain((*first.action.links, Link(link.function, arguments))), [*first.inputs, *others]
+
+
+def _with_fewer_links(draft: Draft, step: Step) -> Step:
+    def is_number(at: int, number: float) -> bool:
+        x = step.inputs[at]
+        return (
+            x.size == 1
+            and x in draft.keys
+            and value_of(draft, x).item() == x.dtype.type(number).item()
+        )
+
+    if not isinstance(step.action, Chain) or len(step.action.links) < 2:
+        return step
+    known = Arguments(lambda a, b: step.inputs[a] is step.inputs[b], is_number)
+    return step._replace(action=Chain(shortened(step.action.links, known)))
 
 
 # Convolutions take what they can first, while each chain still has one link.
@@ -119,6 +132,7 @@ def fuse(draft: Draft) -> None:
             draft.steps.append(merged := _merged(draft, step, producers, rules))
             producers |= {o: merged for o in merged.outputs if readers[o] == 1}
     drop_unused(draft)
+    draft.steps = [_with_fewer_links(draft, step) for step in draft.steps]
 
 
 def _merged(draft: Draft, step: Step, producers: dict[Operand, Step], rules: list[Rule]) -> Step:

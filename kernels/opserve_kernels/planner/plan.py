@@ -1,5 +1,6 @@
 """A plan: all that is worked out once for a graph and its input shapes. Any thread may run it."""
 
+import math
 import time
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from opserve_kernels.planner.loop import execute
 from opserve_schema import budget
 from opserve_schema.errors import OpserveError
 from opserve_schema.model import lazy
-from opserve_schema.tensors.dtypes import Array
+from opserve_schema.tensors.dtypes import Array, Shape
 from opserve_schema.tensors.tensor import Operand
 
 ARENA = 0
@@ -64,6 +65,10 @@ class Plan:
     """What a run allocates. Its slots are these, and then its inputs."""
     places: dict[Operand, Place]
     results: list[Operand]
+    parts: int
+    """Of a batch. The steps and all their tensors are those of one part."""
+    part_shapes: list[Shape]
+    """Of the inputs. One that is given whole to every part has its full shape."""
     team: int
     work: int
     takes_strings: bool
@@ -75,7 +80,9 @@ class Plan:
         # A result that is an input, a constant or another result has no slot, and is copied.
         self._result_slots = [slots.pop(result, ARENA) for result in self.results]
         self._temporary_bytes = sum(buffer.nbytes for buffer in slots)
-        self.memory = self._temporary_bytes + sum(result.nbytes for result in self.results)
+        result_bytes = sum(result.nbytes for result in self.results)
+        self._temporary_bytes += result_bytes * (self.parts > 1)
+        self.memory = self._temporary_bytes + self.parts * result_bytes
 
     @lazy
     def most_work(self) -> int:
@@ -83,7 +90,8 @@ class Plan:
         if any(result.dtype.hasobject for result in self.results):
             return budget.UNKNOWN_WORK
         mending = sum(step.action.mending_work for step in self.steps)
-        return self.work + mending + sum(budget.work_on(each.shape) for each in self.results)
+        writing = sum(budget.work_on(each.shape) for each in self.results)
+        return self.work + self.parts * (mending + writing)
 
     @property
     def nbytes(self) -> int:
@@ -95,24 +103,50 @@ class Plan:
         """Takes C-contiguous arrays, of exactly the dtypes and sizes that were planned."""
         if held := budget.current():
             held.spend(self.memory, self.work)
-        arrays = (*[aligned_empty(each.shape, each.dtype) for each in self.buffers], *inputs)
-        self._advance(arrays, 0, self.starts[-1], mends, held)
-        results = [arrays[slot] for slot in self._result_slots]
-        if ARENA in self._result_slots:
-            for index, slot in enumerate(self._result_slots):
-                if slot == ARENA:
-                    results[index] = Run(self, arrays).array(self.results[index]).copy()
+        run = self._run_in_parts if self.parts > 1 else self._run_once
+        results = run(inputs, mends, held)
         if held:
             held.spend(-self._temporary_bytes, 0)
         return results
 
     def seconds_by_step(self, inputs: Sequence[Array]) -> list[float]:
-        arrays = (*[aligned_empty(each.shape, each.dtype) for each in self.buffers], *inputs)
-        clock = [time.perf_counter()]
-        for start, end in pairwise(self.starts):
-            self._advance(arrays, start, end, True, None)
-            clock.append(time.perf_counter())
-        return [after - before for before, after in pairwise(clock)]
+        seconds = [0.0] * len(self.steps)
+        for part in range(self.parts):
+            arrays = self._with_buffers(self._inputs_of(part, inputs))
+            for index, (start, end) in enumerate(pairwise(self.starts)):
+                began = time.perf_counter()
+                self._advance(arrays, start, end, True, None)
+                seconds[index] += time.perf_counter() - began
+        return seconds
+
+    def _with_buffers(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
+        return (*[aligned_empty(each.shape, each.dtype) for each in self.buffers], *inputs)
+
+    def _inputs_of(self, part: int, inputs: Sequence[Array]) -> list[Array]:
+        return [
+            x if x.size == math.prod(shape) else x.reshape(self.parts, *shape)[part]
+            for x, shape in zip(inputs, self.part_shapes, strict=True)
+        ]
+
+    def _run_once(
+        self, inputs: Sequence[Array], mends: bool, held: budget.Budget | None
+    ) -> list[Array]:
+        arrays = self._with_buffers(inputs)
+        self._advance(arrays, 0, self.starts[-1], mends, held)
+        return [
+            Run(self, arrays).array(result).copy() if slot == ARENA else arrays[slot]
+            for result, slot in zip(self.results, self._result_slots, strict=True)
+        ]
+
+    def _run_in_parts(
+        self, inputs: Sequence[Array], mends: bool, held: budget.Budget | None
+    ) -> list[Array]:
+        wholes = [aligned_empty((self.parts, *each.shape), each.dtype) for each in self.results]
+        for part in range(self.parts):
+            results = self._run_once(self._inputs_of(part, inputs), mends, held)
+            for whole, result in zip(wholes, results, strict=True):
+                whole[part] = result
+        return [whole.reshape(-1, *whole.shape[2:]) for whole in wholes]
 
     def _advance(
         self, arrays: tuple[Array, ...], at: int, end: int, mends: bool, held: budget.Budget | None

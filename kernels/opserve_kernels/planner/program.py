@@ -19,6 +19,8 @@ from opserve_schema.tensors.tensor import Operand
 
 BYTE_WORK = 4  # copying a byte, in multiplies or adds
 _WORK_PER_THREAD = 4_000_000  # less work than this ends before a helper has woken
+# Helpers stay awake through a long run. A small step then leaves each one's data in its own cache.
+_LONG_RUN, _WORK_PER_AWAKE_THREAD = 100_000_000, 400_000
 _WORK_PER_INSTRUCTION = 2_000_000_000  # tens of milliseconds, after which a run can be stopped
 _WORK_PER_SIGNAL = 50_000_000_000  # then the loop goes back to Python, so that Ctrl-C works
 _ITEMS_PER_LINE = 16  # this many of any scratch dtype fill whole cache lines
@@ -57,9 +59,14 @@ class Program:
         self._head = Operand(np.dtype(np.uint8), ())  # the start of the arena, where jobs go
         self._longest_job = self._team = self._unbroken_work = 0
 
+    def team_for(self, work: int) -> int:
+        """How many threads are worth it."""
+        least = _WORK_PER_AWAKE_THREAD if self._draft.work >= _LONG_RUN else _WORK_PER_THREAD
+        return max(min(self.most_threads, work // least), 1)
+
     def call(self, routine: Routine, dtype: DType | None, job: Any, tasks: int, work: int) -> None:
-        """Has the `tasks` of a job done. Their `work` decides how many threads are worth it."""
-        team = max(min(self.most_threads, tasks, work // _WORK_PER_THREAD), 1)
+        """Has the `tasks` of a job done, which are that much `work` in all."""
+        team = max(min(self.team_for(work), tasks), 1)
         first_word = len(self._words)
         self._words += (words := self._encode(job, team))
         self._longest_job = max(self._longest_job, len(words))
@@ -124,7 +131,7 @@ class Program:
                 lists += value
         return words + lists
 
-    def build(self) -> Plan:
+    def build(self, parts: int = 1) -> Plan:
         draft = self._draft
         for step in draft.steps:
             self._starts.append(len(self._instructions))
@@ -149,6 +156,8 @@ class Program:
             buffers=buffers,
             places=places,
             results=draft.results,
+            parts=parts,
+            part_shapes=[each.shape for each in draft.inputs],
             team=self._team,
             work=draft.work,
             takes_strings=any(operand.dtype.hasobject for operand in draft.inputs),

@@ -30,6 +30,11 @@ class Axis(NamedTuple):
     after: int
     out: int
 
+    @classmethod
+    def pointwise(cls, size: int) -> "Axis":
+        """Each output reads the one input at its own position."""
+        return cls(size, window=1, stride=1, dilation=1, before=0, after=0, out=size)
+
     @property
     def extent(self) -> int:
         """The input positions that one window spans."""

@@ -3,6 +3,7 @@
 A tile keeps up to ROWS pixels × PANEL_VECTORS vectors in registers over its whole reduction.
 """
 
+import math
 from itertools import product
 from typing import NamedTuple
 
@@ -17,9 +18,16 @@ from opserve_kernels.codegen.vector import Emitter, Value, Variable
 from opserve_kernels.ops.convolution.family import CACHE_BYTES, Family
 from opserve_kernels.ops.convolution.panels import PANEL_VECTORS, pack_panels, plan_panels
 from opserve_kernels.ops.convolution.tile import Ending, Tensors, check_weights, each_tap
-from opserve_kernels.ops.convolution.walk import ROWS, TapSteps, Walk, list_tiles, plan_walk
+from opserve_kernels.ops.convolution.walk import (
+    ROWS,
+    TapSteps,
+    Walk,
+    flattened,
+    list_tiles,
+    plan_walk,
+)
 from opserve_kernels.planner.draft import Draft
-from opserve_kernels.planner.program import Program
+from opserve_kernels.planner.program import BYTE_WORK, Program
 from opserve_schema.tensors.dtypes import ceil_div
 from opserve_schema.tensors.tensor import Operand
 
@@ -27,6 +35,7 @@ from opserve_schema.tensors.tensor import Operand
 _BLOCK_BYTES, _BOX_BYTES = CACHE_BYTES // 4, CACHE_BYTES // 2
 _FEWEST_PIXELS = 200  # of a box, so that they repay fetching a block
 _MOST_PIXELS = 300  # so that threads have boxes to share
+_FEW_PANELS = 4  # for each thread; with fewer, one left over makes the others wait long
 
 
 class _Layer(NamedTuple):
@@ -94,7 +103,8 @@ def multiply_tile(
         masks = [*[None] * (vectors - 1), v.first(panel.channels - (vectors - 1) * v.lanes)]
         for rows in v.cases(tile.rows, range(1, ROWS + 1)):
             inputs = [x + panel.x + row for row in tile.x[:rows]]
-            outputs = [ending.y + panel.y + row for row in tile.y[:rows]]
+            places = [panel.y + row for row in tile.y[:rows]]
+            outputs = [ending.y + place for place in places]
             starts = [reduction.resumes.choose(output, bias + panel.bias) for output in outputs]
             sums = [
                 [Variable(v.load(start + n * v.lanes, masks[n])) for n in range(vectors)]
@@ -102,6 +112,9 @@ def multiply_tile(
             ]
             for output, n in product(outputs, range(vectors)):
                 v.prefetch(output + n * v.lanes)
+            with v.when(ending.has_residual):
+                for place, n in product(places, range(vectors)):
+                    v.prefetch(ending.residual + place + n * v.lanes)
             with (
                 each_tap(v, reduction.steps, reduction.taps) as (x_tap, w_tap),
                 v.loop(reduction.run) as k,
@@ -112,7 +125,6 @@ def multiply_tile(
                     value = v.splat(source + x_tap + k)
                     for weight, total in zip(loaded, row_sums, strict=True):
                         total.value = fma(value, weight, total.value)
-            places = [panel.y + row for row in tile.y]
             ending.write(v, [
                 (sums[row][n], places[row] + n * v.lanes, masks[n])
                 for row in range(rows) for n in range(vectors)
@@ -166,9 +178,14 @@ class Direct(Family):
         blocks = ceil_div(self.taps * self.group_in * width * itemsize, _BLOCK_BYTES)
         block = ceil_div(self.group_in, blocks)
         block += -block % self.lanes
-        fitting = _BOX_BYTES // ((geometry.in_channels + width) * itemsize)
-        pixels = min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS)
-        walk = plan_walk(geometry, self.group_in * width, pixels)
+        # With few pixels, fetching the weights takes longer than the sums.
+        work = self.flops + BYTE_WORK * tensors.weights.nbytes
+        pixels = self._box_pixels(width, groups * panels, tensors, program.team_for(work))
+        walk = plan_walk(flattened(geometry), self.group_in * width, pixels)
+        residual = tensors.ending.residual
+        is_read_once = residual is not tensors.x and blocks == 1 and not tensors.is_padded
+        if residual and is_read_once:  # by the tile that then overwrites it, and not for mending
+            program.overwrite_one_of([residual], tensors.ending.y)
         # Then a filter row is one run of memory, which makes a 3-channel first layer fast.
         rows_are_runs = groups == geometry.axes[-1].dilation == 1 and block >= self.group_in
         layer = _Layer(
@@ -176,4 +193,17 @@ class Direct(Family):
             rows_are_runs,
         )  # fmt: skip
         tasks = walk.boxes * groups * panels
-        program.call(self.routine, self.dtype, DirectJob(layer), tasks, self.flops)
+        program.call(self.routine, self.dtype, DirectJob(layer), tasks, work)
+
+    def _box_pixels(self, width: int, panels: int, tensors: Tensors, team: int) -> int:
+        """Threads share out whichever is larger, the pixels or the panels, and all read the other.
+
+        By pixels, each thread also meets its own outputs again in the next layer.
+        """
+        fitting = _BOX_BYTES // ((self.geometry.in_channels + width) * self.dtype.itemsize)
+        pixels = math.prod(self.geometry.output_shape[:-1])
+        boxes = ceil_div(pixels, min(max(fitting, _FEWEST_PIXELS), _MOST_PIXELS))
+        are_uneven = panels % team and panels < _FEW_PANELS * team
+        if are_uneven or tensors.x.size + tensors.ending.y.size > tensors.weights.size:
+            boxes += -boxes % team
+        return ceil_div(pixels, boxes)

@@ -26,7 +26,7 @@ from opserve_kernels.planner.program import Program
 from opserve_schema.tensors.dtypes import Array
 from opserve_schema.tensors.tensor import Operand
 
-_SLOWDOWN = 4  # against dense layers, since memory sets the pace here
+SLOWDOWN = 4  # against dense layers, since memory sets the pace here
 
 
 class Units(NamedTuple):
@@ -78,9 +78,7 @@ class Lanewise(Family):
 
     def pack(self, draft: Draft, filter: Operand) -> Operand:
         # Lanes that are never stored repeat a real channel.
-        channels = self.channels.take(range(self.lanes), axis=1, mode="clip")
-        size = channels.size * filter.size // filter.shape[-1]
-        return draft.apply(_Spread(channels.astype(np.int64).tobytes()), [filter], (size + 1,))
+        return spread(draft, filter, self.channels.take(range(self.lanes), axis=1, mode="clip"))
 
     def spread_bias(self, draft: Draft, bias: Operand) -> Operand:
         return self.pack(draft, bias)
@@ -93,7 +91,7 @@ class Lanewise(Family):
         permutes = self.group_in > 1 or bool((self.sources != np.arange(used)).any())
         job = _Job(tensors, walk, self.units, self.planes, order, self.group_in, permutes)
         tasks = walk.boxes * self.planes.total
-        program.call(_convolve, self.dtype, job, tasks, _SLOWDOWN * self.flops)
+        program.call(_convolve, self.dtype, job, tasks, SLOWDOWN * self.flops)
 
 
 class _Spreading(NamedTuple):
@@ -117,6 +115,12 @@ class _Spread(Action):
         channels, lanes = np.frombuffer(self.channels, np.int64), VECTORS.lanes(source.dtype)
         job = _Spreading(source, packed, channels, lanes, source.shape[-1])
         program.call(_spread, source.dtype, job, tasks=1, work=0)
+
+
+def spread(draft: Draft, filter: Operand, channels: Array) -> Operand:
+    """Packs a filter for vectors whose lanes compute these `[vectors, lanes]` channels."""
+    size = channels.size * filter.size // filter.shape[-1]
+    return draft.apply(_Spread(channels.astype(np.int64).tobytes()), [filter], (size + 1,))
 
 
 @routine(*FLOAT_DTYPES)
@@ -193,7 +197,7 @@ def _lanewise_tile(v: Emitter, job: _Job, tile: Fields, plane: Value, input_plan
                 panel = Variable(weights + plane * planes.w + tile.w)
                 start = Variable(bias + plane * planes.bias)
                 with v.loop(count, per_vector) as unit:
-                    here = (count - unit < per_vector).choose(count - unit, per_vector)
+                    here = (count - unit).at_most(per_vector)
                     reads = v.first((here - 1) * units.x_step + units.inputs)
                     writes = v.first(here * units.outputs)
                     sums = [Variable(v.load(start.value)) for _ in offsets]

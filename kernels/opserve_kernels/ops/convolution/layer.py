@@ -10,7 +10,7 @@ from opserve_kernels.codegen.jit import VECTORS
 from opserve_kernels.codegen.routine import Trouble
 from opserve_kernels.ops.casting import widened
 from opserve_kernels.ops.channels import KernelForm, with_real_padding
-from opserve_kernels.ops.convolution import paired, winograd
+from opserve_kernels.ops.convolution import depthwise, paired, winograd
 from opserve_kernels.ops.convolution.direct import Direct
 from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
@@ -39,6 +39,8 @@ def choose(geometry: Geometry, dtype: DType, algorithm: Algorithm) -> type[Famil
         return Thin
     if algorithm == "bfloat16" and paired.pays_off(geometry, dtype):
         return paired.Paired
+    if depthwise.suits(geometry, dtype):
+        return depthwise.Depthwise
     return Grouped if groups_per_vector(geometry, lanes) > 1 else Direct
 
 

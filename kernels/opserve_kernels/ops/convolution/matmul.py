@@ -53,6 +53,6 @@ def _matmul(draft: Draft, op: Matmul) -> Operand:
 
 
 def _one_tap(rows: int, depth: int, columns: int, groups: int, algorithm: Algorithm) -> Convolution:
-    axis = Axis(size=rows, window=1, stride=1, dilation=1, before=0, after=0, out=rows)
+    axis = Axis.pointwise(rows)
     geometry = Geometry(Layout(1, False), 1, groups * depth, groups * columns, groups, (axis,))
     return Convolution(geometry, "WIO", None, algorithm, pads_with_zeros=False)

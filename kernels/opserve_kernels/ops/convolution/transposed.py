@@ -17,7 +17,7 @@ from opserve_kernels.ops.channels import KernelForm
 from opserve_kernels.ops.convolution.layer import Convolution, taps_first
 from opserve_kernels.ops.indexing import sliced
 from opserve_kernels.ops.integer.layer import integer_convolution
-from opserve_kernels.ops.moving import reshaped, transposed
+from opserve_kernels.ops.moving import broadcast_to, reshaped, transposed
 from opserve_kernels.ops.strided import copy
 from opserve_kernels.ops.sweep import View
 from opserve_kernels.planner.draft import Action, Draft, Step, lowers
@@ -75,12 +75,14 @@ def transposed_convolution(draft: Draft, op: ConvTranspose) -> Operand:
     _, batch, outputs, inputs, _, axes = forward = form.geometry
     backward = forward._replace(in_channels=inputs, out_channels=outputs)
     x, filter = form.of(op.input), _swapped_filter(draft, op)
+    if x.dtype.kind == "f" and forward.groups == 1 and all(map(_windows_tile, axes)):
+        return form.undone(_in_one_layer(draft, op, forward, x, filter), dtype)
     results, places = [], []
     for phase in product(*map(_phases, axes)):
         budget.spend()
         positions, taps, phase_axes = zip(*phase, strict=True)
         part = sliced(draft, filter, (*taps, *map(range, filter.shape[-2:])))
-        results.append(_convolved(draft, op, backward._replace(axes=phase_axes), x, part))
+        results.append(_convolved(draft, op, backward._replace(axes=phase_axes), x, part, op.bias))
         places.append((range(batch), *positions, range(outputs)))
     if len(results) == 1 and results[0].shape == forward.input_shape:
         return form.undone(results[0], dtype)
@@ -89,15 +91,46 @@ def transposed_convolution(draft: Draft, op: ConvTranspose) -> Operand:
     return form.undone(y, dtype)
 
 
+def _windows_tile(axis: Axis) -> bool:
+    """Whether each output lies under exactly one tap, as when a network doubles an image's size."""
+    covers = axis.before == 0 and axis.size == axis.out * axis.stride
+    return covers and axis.window == axis.extent == axis.stride > 1
+
+
+def _in_one_layer(
+    draft: Draft, op: ConvTranspose, forward: Geometry, x: Operand, filter: Operand
+) -> Operand:
+    """Each phase is pointwise, so one layer computes them side by side, reading the input once."""
+    *window, inputs, outputs = filter.shape
+    rank, taps, sizes = len(window), math.prod(window), x.shape[1:-1]
+    filter = transposed(draft, filter, (rank, *range(rank), rank + 1))
+    filter = reshaped(draft, filter, (*[1] * rank, inputs, taps * outputs))
+    if bias := op.bias:
+        bias = broadcast_to(draft, reshaped(draft, bias, (1, outputs)), (taps, outputs))
+        bias = reshaped(draft, bias, (taps * outputs,))
+    axes = tuple(map(Axis.pointwise, sizes))
+    geometry = forward._replace(in_channels=inputs, out_channels=taps * outputs, axes=axes)
+    y = reshaped(
+        draft, _convolved(draft, op, geometry, x, filter, bias), (*x.shape[:-1], *window, outputs)
+    )
+    woven = (place for axis in range(1, rank + 1) for place in (axis, axis + rank))
+    return reshaped(draft, transposed(draft, y, (0, *woven, y.ndim - 1)), forward.input_shape)
+
+
 def _convolved(
-    draft: Draft, op: ConvTranspose, geometry: Geometry, x: Operand, filter: Operand
+    draft: Draft,
+    op: ConvTranspose,
+    geometry: Geometry,
+    x: Operand,
+    filter: Operand,
+    bias: Operand | None,
 ) -> Operand:
     if x.dtype.kind != "f":
-        return integer_convolution(draft, op, geometry, x, filter, op.bias)
+        return integer_convolution(draft, op, geometry, x, filter, bias)
     algorithm = op.algorithm if x.dtype == op.input.dtype else "direct"
     format = filter_formats(geometry.layout)[0]
     action = Convolution(geometry, format, op.activation, algorithm, pads_with_zeros=False)
-    inputs = [x, filter, op.bias and widened(draft, op.bias), None]
+    inputs = [x, filter, bias and widened(draft, bias), None]
     return draft.apply(action, inputs, geometry.output_shape)
 
 
@@ -108,7 +141,7 @@ def _untouched(draft: Draft, op: ConvTranspose, geometry: Geometry, dtype: DType
     zero = op.quantization.input.zero_point[0] if op.quantization else 0
     x = draft.constant(np.full(one.input_shape, zero, dtype))
     filter = np.zeros(one.output_shape, dtype if dtype.kind == "f" else op.filter.dtype)
-    return _convolved(draft, op, one, x, draft.constant(filter))
+    return _convolved(draft, op, one, x, draft.constant(filter), op.bias)
 
 
 def _swapped_filter(draft: Draft, op: ConvTranspose) -> Operand:

@@ -15,13 +15,14 @@ from opserve_kernels.codegen.jit import ArrayOf, helper, row_type
 from opserve_kernels.codegen.routine import Int, Words
 from opserve_kernels.planner.program import PerWorker
 from opserve_schema import budget
-from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry
+from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry, Layout
 from opserve_schema.tensors.dtypes import Array, ceil_div
 
 ROWS = 6  # with 4 vectors each, 24 of 32 registers; with 2 each, 12 of 16
 AXES = 4  # batch, depth, height and width; fewer spatial axes leave some at size 1
 _READS_PER_BOX = 1 << 24  # a request can be stopped only between boxes
 SMALLEST_BOX = 8 * ROWS  # in pixels; a smaller one would not repay listing its tiles
+_LONG_BAND = 4 * ROWS  # rounding a shorter one up to whole tiles would leave the bands uneven
 _PLANNING_BYTES = 64  # of NumPy's temporaries, for each tap and band of an axis
 
 
@@ -81,7 +82,7 @@ def plan_walk(
     With `keeps_rows`, a tile does not go on from one image row to the next.
     """
     unused = [UNIT_AXIS] * (AXES - 1 - len(geometry.axes))
-    axes = [UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch), *unused, *geometry.axes]
+    axes = [Axis.pointwise(geometry.batch), *unused, *geometry.axes]
     x_strides = _strides([axis.size for axis in axes], geometry.in_channels, geometry)
     y_strides = _strides([axis.out for axis in axes], geometry.out_channels, geometry)
     w_strides = [w_tap * math.prod(a.window for a in axes[i + 1 :]) for i in range(AXES)]
@@ -116,6 +117,14 @@ def plan_walk(
     )
 
 
+def flattened(geometry: Geometry) -> Geometry:
+    """A pointwise layer as one long row, which can be cut anywhere. Others stay as they are."""
+    if any(axis != Axis.pointwise(axis.out) for axis in geometry.axes):
+        return geometry
+    pixels = geometry.batch * math.prod(axis.out for axis in geometry.axes)
+    return geometry._replace(layout=Layout(1, False), batch=1, axes=(Axis.pointwise(pixels),))
+
+
 def _strides(sizes: list[int], channels: int, geometry: Geometry) -> list[int]:
     pixel = 1 if geometry.layout.channels_first else channels
     spatial = [pixel * math.prod(sizes[index + 1 :]) for index in range(1, AXES)]
@@ -128,7 +137,8 @@ def _box_shape(outs: list[int], pixels: int) -> list[int]:
     for out in reversed(outs):
         bands = ceil_div(out, max(pixels // math.prod(box), 1))
         size = ceil_div(out, bands)
-        box.insert(0, size + -size % ROWS if ROWS <= size < out else size)
+        fills_tiles = size < out and (not box or size >= _LONG_BAND)
+        box.insert(0, size + -size % ROWS if fills_tiles else size)
     return box
 
 

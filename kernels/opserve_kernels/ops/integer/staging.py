@@ -14,6 +14,7 @@ from opserve_kernels.codegen.integers import Integers
 from opserve_kernels.codegen.jit import VECTORS, helper
 from opserve_kernels.codegen.routine import Flag, Int
 from opserve_kernels.codegen.vector import Emitter, Value
+from opserve_kernels.ops.convolution.walk import flattened
 from opserve_kernels.ops.integer.rescale import Octets
 from opserve_schema.ops.window import UNIT_AXIS, Axis, Geometry
 from opserve_schema.tensors.dtypes import Array, Shape, ceil_div
@@ -57,11 +58,9 @@ class Boxes:
     """A box has a range of one axis and all of the later ones, so its outputs are consecutive."""
 
     def __init__(self, geometry: Geometry) -> None:
-        batch = UNIT_AXIS._replace(size=geometry.batch, out=geometry.batch)
+        geometry = flattened(geometry)
+        batch = Axis.pointwise(geometry.batch)
         axes = [batch, *[UNIT_AXIS] * (_SPATIAL - len(geometry.axes)), *geometry.axes]
-        if all(axis == UNIT_AXIS._replace(size=axis.out, out=axis.out) for axis in axes):
-            pixels = math.prod(axis.out for axis in axes)
-            axes = [*[UNIT_AXIS] * _SPATIAL, UNIT_AXIS._replace(size=pixels, out=pixels)]
         pixel_bytes = geometry.in_channels * math.prod(min(a.stride, a.window) for a in axes)
         room = min(max(_BOX_BYTES // pixel_bytes, _FEWEST_PIXELS), _MOST_PIXELS)
         spans: list[Span] = []
