@@ -14,6 +14,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import opserve_kernels as kernels
+from benchmarks.peak import share_of_peak
 from benchmarks.timing import print_row, print_table, race
 from opserve_kernels.codegen import threads as pool
 
@@ -147,7 +148,7 @@ def main() -> None:
     torch.set_grad_enabled(False)
     pool.set_size(options.threads)
 
-    columns = ["PyTorch ms", "ONNX Runtime ms", "direct ms", "GFLOP/s", "speed-up"]
+    columns = ["PyTorch ms", "ONNX Runtime ms", "direct ms", "of peak", "speed-up"]
     print_table(["layer", *columns, *(f"{name} ms" for name in options.variants)])
     ratios, speedups = defaultdict(list), {}
     for row in csv.DictReader(options.layers.read_text().splitlines()):
@@ -158,7 +159,8 @@ def main() -> None:
         peer, direct = min(ms[name] for name in PEERS), ms["direct"]
         print_row(
             layer.name, min(ms["torch"], ms["torch-last"]), ms["onnx"], direct,
-            round(flops / direct / 1e6), peer / direct, *(ms[name] for name in options.variants),
+            share_of_peak(flops, direct, options.threads), peer / direct,
+            *(ms[name] for name in options.variants),
         )  # fmt: skip
         family = (
             "depthwise and grouped" if layer.family in ("depthwise", "grouped") else layer.family

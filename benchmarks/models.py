@@ -18,6 +18,7 @@ import numpy as np
 
 import opserve_kernels as kernels
 from benchmarks import zoo
+from benchmarks.peak import flops_of, share_of_peak
 from benchmarks.peers.runtimes import onnx_runtime, openvino
 from benchmarks.timing import print_row, print_table, race
 from tests.servers import OPSERVE, ROOT, Server
@@ -32,7 +33,7 @@ def check(result, expected, what):
 
 
 def milliseconds(name, threads, batch, bfloat16):
-    """Ours, ONNX Runtime's and OpenVINO's, after checking their results."""
+    """Ours, ONNX Runtime's and OpenVINO's, after checking their results, and the work."""
     path, shape = zoo.model_path(name), (batch, *zoo.MODELS[name].shape[1:])
     x, model = zoo.sample(name, shape), kernels.load_model(path, "bfloat16" if bfloat16 else "fast")
     calls = {
@@ -48,20 +49,18 @@ def milliseconds(name, threads, batch, bfloat16):
             assert np.abs(call()[0] - expected).mean() < 0.3 * np.abs(expected).mean(), runtime
         else:
             check(call()[0], expected, f"{runtime} on {name}")
-    return [
-        1000 * seconds
-        for seconds in race(calls, rounds=7 if batch == 1 else 2, seconds=0.1).values()
-    ]
+    times = race(calls, rounds=9 if batch == 1 else 3, seconds=0.1).values()
+    return [1000 * seconds for seconds in times], flops_of(model.profile(x, threads=threads))
 
 
 def speed(names, threads=1, batch=1, bfloat16=False):
     title = f"batch {batch}, threads {threads}{', bfloat16' * bfloat16}"
-    print_table([title, *(f"{runtime} ms" for runtime in PACKAGES), "speed-up"])
+    print_table([title, *(f"{runtime} ms" for runtime in PACKAGES), "speed-up", "of peak"])
     ratios = {}
     for name in names:
-        ours, *peers = milliseconds(name, threads, batch, bfloat16)
+        (ours, *peers), flops = milliseconds(name, threads, batch, bfloat16)
         ratios[name] = min(peers) / ours
-        print_row(name, ours, *peers, ratios[name])
+        print_row(name, ours, *peers, ratios[name], share_of_peak(flops, ours, threads))
     least = min(ratios, key=ratios.get)
     summary = geometric_mean(ratios.values()), ratios[least], least
     print_table(["geometric mean", "least", "on"], [summary])

@@ -8,6 +8,7 @@ import numpy as np
 
 import opserve_kernels as kernels
 from benchmarks import keras_zoo
+from benchmarks.peak import flops_of, share_of_peak
 from benchmarks.timing import print_row, print_table, race
 from opserve_host.memory import aligned_empty
 from tests.tflite_graphs import assert_as_litert, litert
@@ -35,23 +36,31 @@ def interpreted(path, resolver, x):
 
 
 def milliseconds(path, rng):
-    """Ours, XNNPACK's and the reference kernels', after checking all our tensors."""
+    """Ours, XNNPACK's and the reference kernels', after checking all our tensors, and the work."""
     model = kernels.load_model(path)
     ((name, kind),) = model.inputs.items()
     x = rng.integers(0, 256, [size or 1 for size in kind.shape]).astype(kind.dtype)
     assert_as_litert(model, path, {name: x})
     calls = {"opserve": lambda: model.run(x, threads=1)}
     calls |= {title: interpreted(path, resolver, x) for title, resolver in RESOLVERS.items()}
-    return [1000 * seconds for seconds in race(calls, rounds=7).values()]
+    times = [1000 * seconds for seconds in race(calls, rounds=9).values()]
+    return times, flops_of(model.profile(x, threads=1))
 
 
 def models(paths, rng):
-    print_table(["one thread", "opserve ms", *(f"{each} ms" for each in RESOLVERS), "speed-up"])
+    print_table(
+        ["one thread", "opserve ms", *(f"{each} ms" for each in RESOLVERS), "speed-up", "of peak"]
+    )
     ratios = {}
     for path in paths:
-        times = milliseconds(path, rng)
+        times, flops = milliseconds(path, rng)
         ratios[path.stem] = times[1] / times[0]
-        print_row(path.stem, *(f"{each:.3g}" for each in times), ratios[path.stem])
+        print_row(
+            path.stem,
+            *(f"{each:.3g}" for each in times),
+            ratios[path.stem],
+            share_of_peak(flops, times[0]),
+        )
     print_table(
         ["geometric mean", "least"], [(geometric_mean(ratios.values()), min(ratios.values()))]
     )

@@ -150,7 +150,7 @@ def test_scalars_whose_keys_and_sizes_nearly_agree(rng):
 
 
 def test_batches_before_a_bad_record_arrive_and_skipped_ones_are_not_parsed(tmp_path):
-    rows = [{"features": {"n": "text" if n == 9 else n}} for n in range(20)]
+    rows = [{"features": {"n": [n] * (1 + (n == 9))}} for n in range(20)]
     kernels.write_tfrecord(path := tmp_path / "rows", kernels.encode_examples(rows))
     specs = {"n": kernels.FixedLenFeature((), "int64")}
 
@@ -159,7 +159,8 @@ def test_batches_before_a_bad_record_arrive_and_skipped_ones_are_not_parsed(tmp_
         return (batch.features["n"][0] for batch in batches)
 
     assert list(firsts(skip=3)) == [12, 16] and list(firsts(steps=2)) == [0, 4]
-    assert [next(batches := firsts()), next(batches)] == [0, 4]
+    batches = firsts()
+    assert [next(batches), next(batches)] == [0, 4]
     with pytest.raises(kernels.InvalidArgument, match="record 9"):
         next(batches)
 

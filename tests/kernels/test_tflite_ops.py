@@ -8,7 +8,7 @@ import pytest
 import opserve_kernels as kernels
 from opserve_kernels.formats.tflite.node import TRANSLATIONS
 from tests.tflite_cases import CASES, Maker
-from tests.tflite_graphs import assert_as_litert, model_of, random_inputs, serialized
+from tests.tflite_graphs import Operator, assert_as_litert, model_of, random_inputs, serialized
 
 ROUNDS = int(os.environ.get("TFLITE_ROUNDS", "6"))
 KINDS = [
@@ -31,3 +31,15 @@ def test_an_op_gives_what_litert_gives(name, dtype, guard, request, tmp_path):
         model = kernels.load_model(path)
         inputs = {name: guard(array) for name, array in random_inputs(rng, model).items()}
         assert_as_litert(model, path, inputs)
+
+
+@pytest.mark.parametrize("name", ["ADD", "SUB"])
+@pytest.mark.parametrize("dtype", ["i1", "u1"])
+def test_every_pair_of_bytes_sums_as_in_litert(name, dtype, rng, tmp_path):
+    pairs = np.indices((256, 256)).astype(dtype)
+    for _ in range(25):
+        a, b, y = (Maker(rng, dtype, name).tensor(256, 256) for _ in range(3))
+        operator = Operator(name, [a, b], [y], name.title())
+        (path := tmp_path / "m.tflite").write_bytes(serialized(model_of(operator)))
+        model = kernels.load_model(path)
+        assert_as_litert(model, path, dict(zip(model.inputs, pairs, strict=True)))

@@ -286,6 +286,10 @@ class Emitter:
             vector = combine(vector, self.shuffle(vector, vector, partners))
         return vector
 
+    def any(self, flags: Value) -> Value:
+        """Whether a comparison holds in some lane."""
+        return self._intrinsic(f"vector.reduce.or.v{self.lanes}i1", [flags.raw], ir.IntType(1))
+
     def power_of_two(self, exponent: Value) -> Value:
         """For float32 whole numbers from -126 to 127."""
         kind = ir.VectorType(_I32, self.lanes)

@@ -26,6 +26,8 @@ class StepProfile:
     seconds: float
     share_of_peak: float | None = None
     """A convolution's rate over the threads' peak. Winograd skips work, and so can pass 1."""
+    flops: int = 0
+    """Its multiplies and adds, as a plain loop would do them."""
 
 
 @dataclass(frozen=True)
@@ -100,4 +102,5 @@ def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[St
             output_shapes=[operand.shape for operand in outputs],
             seconds=seconds,
             share_of_peak=share or None,
+            flops=flops,
         )

@@ -6,6 +6,7 @@ The price is that each part reads the weights again. Every sample gets the bits 
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from opserve_kernels.ops.chain import Chain
 from opserve_kernels.ops.convolution.family import CACHE_BYTES
@@ -40,7 +41,7 @@ def cut_batch(draft: Draft, most_threads: int) -> int:
         return 1
     cut = {x: Operand(x.dtype, (x.shape[0] // parts, *x.shape[1:])) for x in varying}
 
-    def of_a_part(operands: Operands) -> list[Operand]:
+    def of_a_part(operands: Operands) -> list[Any]:
         return [cut.get(x, x) for x in operands]
 
     steps = []

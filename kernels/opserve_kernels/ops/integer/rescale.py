@@ -162,10 +162,12 @@ def write_patch(v: Emitter, ending: Ending, sums: Int32s, patch: Patch) -> None:
             mask, channel = n.first(patch.channels - lane), patch.channel + lane
             rescaler = _by_floats if mode in (_FLOAT, _FLOAT64) else _by_integers
             rescaled = None if mode == _SUMS else rescaler(v, ending, mode, channel)
-            with v.loop(patch.pixels) as row:
-                total = n.load(sums + (row * patch.width + lane))
-                at = (patch.pixel + row) * ending.channels + channel
-                if rescaled:
-                    n.store(ending.y + at, n.low_bytes(rescaled(total) + zero), mask)
-                else:
-                    n.store(ending.y_sums + at, total, mask)
+            for is_full in v.cases(mask.is_full, [False, True]):
+                writes = None if is_full else mask
+                with v.loop(patch.pixels, unrolls=bool(is_full)) as row:
+                    total = n.load(sums + (row * patch.width + lane))
+                    at = (patch.pixel + row) * ending.channels + channel
+                    if rescaled:
+                        n.store(ending.y + at, n.low_bytes(rescaled(total) + zero), writes)
+                    else:
+                        n.store(ending.y_sums + at, total, writes)

@@ -79,9 +79,10 @@ class Scalars:
         values = np.empty((len(self._kinds), stride), np.int64)
         states = np.zeros(values.shape, np.uint8)
         heads = np.zeros(_MOST_HEADS if len(spans) > 1 else 1, _HEAD)
-        keys = self._table.slots, self._table.text, heads
+        given = spans.addresses, spans.sizes, self._table.slots, self._table.text, heads
         table = np.frombuffer(self._kinds, np.uint8), values.ravel(), states.ravel(), stride
-        is_plain = _read(spans.addresses, spans.sizes, *keys, *table) and _finish(*table)
+        arguments = (*given, *table)
+        is_plain = _read(*arguments) and _finish(*table)
         return (values, states) if is_plain else None
 
     def columns(self, spans: Spans) -> dict[str, Array] | None:
@@ -92,7 +93,7 @@ class Scalars:
         if not (read := self._bits(spans, stride)):
             return None
         values, states = (each[:, :count] for each in read)
-        are_complete, features = states.all(axis=1).tolist(), {}
+        are_complete, features = (states.min(axis=1, initial=_READY) != _MISSING).tolist(), {}
         for at, (name, spec) in enumerate(self._specs.items()):
             kind, bits, default = self._kinds[at], values[at], spec.default_value
             missing = None if are_complete[at] else states[at] == _MISSING
