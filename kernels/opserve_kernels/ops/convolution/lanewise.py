@@ -186,10 +186,12 @@ def _lanewise_tile(v: Emitter, job: _Job, tile: Fields, plane: Value, input_plan
         [d, units.slides_down.choose(w, h), units.slides_down.choose(h, w)]
         for d, h, w in (tile.taps, *job.walk.steps)
     )
+    # Sliding holds one channel of a group at a time, so downwards the channels go outside the taps.
+    outer_run, run = (units.slides_down.choose(*pair) for pair in ((job.run, 1), (1, job.run)))
     for rows in v.cases(tile.rows, range(1, ROWS + 1)):
         offsets = tile.x[:rows]
         outputs = [plane * planes.y + row for row in tile.y[:rows]]
-        can_slide = job.run < 2
+        can_slide = run < 2
         for first, second in pairwise(offsets):
             can_slide &= (second - first).equals(x_taps[2])
         for permutes in v.cases(job.permutes, [False, True]):
@@ -205,16 +207,21 @@ def _lanewise_tile(v: Emitter, job: _Job, tile: Fields, plane: Value, input_plan
                     source = x + input_plane * planes.x + unit * units.x_step
                     for place in places:
                         v.prefetch(end.y + place)
-                    with v.loop(taps[0]) as i, v.loop(taps[1]) as j:
+                    with (
+                        v.loop(taps[0]) as i,
+                        v.loop(taps[1]) as j,
+                        v.loop(outer_run * v.lanes, v.lanes) as k,
+                    ):
                         line = _Line(
                             [source + (i * x_taps[0] + j * x_taps[1]) + row for row in offsets],
-                            panel.value + i * w_taps[0] + j * w_taps[1],
-                            taps[2], x_taps[2], w_taps[2], reads, job.order if permutes else None,
+                            panel.value + i * w_taps[0] + j * w_taps[1] + k,
+                            taps[2], x_taps[2], w_taps[2], reads,
+                            job.order + k if permutes else None,
                         )  # fmt: skip
                         if slides:
                             line.add_by_sliding(v, sums)
                         else:
-                            line.add_by_loading(v, sums, job.run)
+                            line.add_by_loading(v, sums, run)
                     end.write(v, [(*pair, writes) for pair in zip(sums, places, strict=True)])
                     panel.value += units.w_vector
                     start.value += units.bias_vector

@@ -38,7 +38,7 @@ class Thin(Lanewise):
             x_step=stride * inputs,
             inputs=inputs,
             outputs=outputs,
-            slides_down=geometry.axes[0].window > 1 and len(geometry.axes) > 1,
+            slides_down=any(a.window > 1 and a.stride == a.dilation for a in geometry.axes[-2:-1]),
         )
         self.planes = Planes(
             total=planes,
