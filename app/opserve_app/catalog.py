@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from opserve_kernels.formats.files import _READERS
+from opserve_kernels.formats.files import READERS
 from opserve_kernels.graphs.model import Model, load_model
 from opserve_schema.errors import (
     InvalidArgument,
@@ -103,7 +103,7 @@ def _models_in(entry: Path) -> Iterator[Served]:
 def _is_model(file: Path) -> bool:
     """Sound JSON of another kind, such as labels, is none. A damaged file must fail to load."""
     if (suffix := file.suffix.lower()) != ".json":
-        return suffix in _READERS
+        return suffix in READERS
     if f'"{MARKER}"'.encode() in (text := file.read_bytes()):
         return True
     try:

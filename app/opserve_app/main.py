@@ -1,5 +1,6 @@
 """Puts the service together, and runs it."""
 
+import functools
 import gc
 import logging
 import math
@@ -19,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app import heap
-from opserve_app.http import openapi
+from opserve_app.http import openapi, route
 from opserve_app.http.admission import Service
 from opserve_app.http.gateway import REQUEST_ID, Gateway, log
 from opserve_app.http.protocol import NeverUpgrades
@@ -51,14 +52,15 @@ def create_app(service: Service) -> FastAPI:
             refusal = MethodNotAllowed(f"{brief(path)} takes {allowed}, not {request.method}")
             refusal.allowed = allowed
             raise refusal
-        hint = did_you_mean(path, [route.path for route in routes]) or "; /docs lists them"
+        hint = did_you_mean(path, [known.path for known in routes]) or "; /docs lists them"
         raise NotFound(f"there is no route {brief(path)}{hint}")
 
     app = FastAPI(
         lifespan=lifespan, docs_url=None, redoc_url=None, redirect_slashes=False,
         exception_handlers={HTTPException: no_route},
     )  # fmt: skip
-    openapi.mount(app, routes)
+    route.mount(app, routes)
+    app.openapi = functools.cache(lambda: openapi.describe(routes))  # type: ignore[method-assign]
     pages.mount(app)
     app.add_middleware(Gateway, service=service, metrics=metrics)
     if settings.cors_origins:

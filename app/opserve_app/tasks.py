@@ -53,7 +53,12 @@ def op_task(
 def run_model(
     model: Model, inputs: Any, outputs: list[str] | None, sources: RequestSources
 ) -> dict[str, Array]:
-    """Takes tensors in any form. Never on the event loop, as a run may plan, and so compile."""
+    """Never on the event loop, as a run may plan, and so compile."""
+    return model.run(read_inputs(model, inputs, sources), outputs)
+
+
+def read_inputs(model: Model, inputs: Any, sources: RequestSources) -> Any:
+    """Takes tensors in any form: by name, or a lone one."""
     with within("inputs"):
         if names_tensors(inputs, model):
             budget.check("max_tensors", len(inputs), "inputs")
@@ -61,7 +66,7 @@ def run_model(
         else:
             inputs = read_operands({"": Role("own")}, {"": inputs}, sources)[""]
     sources.check()
-    return model.run(inputs, outputs)
+    return inputs
 
 
 def names_tensors(given: Any, model: Model) -> bool:

@@ -1,5 +1,6 @@
 """The two clients. Each has a method for every entry in the table of ops."""
 
+import inspect
 import tempfile
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -17,6 +18,7 @@ from opserve_schema.errors import OpserveError
 from opserve_schema.graph import Pipeline
 from opserve_schema.ops.op import Op
 from opserve_schema.ops.table import Awaiting, Blocking, Entry, Ops
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.tfrecord import (
     Conversion,
     ConvertOptions,
@@ -35,6 +37,11 @@ _RETRIES = 5
 
 class _Routes(Ops):
     pipeline = Entry(Pipeline)
+    _url: str
+
+    def __repr__(self) -> str:
+        _, _, place = self._url.rpartition("@")  # without any password
+        return f"<{type(self).__name__} of {place}>"
 
 
 class Client(_Routes, Blocking):
@@ -54,7 +61,7 @@ class Client(_Routes, Blocking):
         **httpx_options: Any,
     ) -> None:
         self._http = PerProcess(http_options(url, api_key, timeout, httpx_options))
-        self._retries = retries
+        self._url, self._retries = url, retries
 
     def info(self) -> dict[str, Any]:
         """The server's version, limits, threads and vector instructions."""
@@ -82,10 +89,12 @@ class Client(_Routes, Blocking):
         """
         return self._send(serving.run(name, inputs, outputs, version))
 
+    @lists_arguments()
     def inspect_tfrecord(self, file: PathLike, *, salvage: bool = False) -> Report:
         """Uploads a file, and returns its keys, their statistics and a spec."""
         return self._send(files.Inspect(file, salvage))
 
+    @lists_arguments()
     def convert_tfrecord(
         self,
         file: PathLike,
@@ -106,6 +115,7 @@ class Client(_Routes, Blocking):
         with finished_file(output, compression_for(output, options.format), [file]) as sink:
             return self._send(files.Convert(file, sink, options))
 
+    @lists_arguments()
     def read_tfrecord(self, file: PathLike, *, salvage: bool = False) -> Iterator[bytes]:
         """Yields each record's bytes, once the server has checked the whole file."""
         with tempfile.TemporaryFile() as spool:
@@ -150,7 +160,7 @@ class AsyncClient(_Routes, Awaiting):
         **httpx_options: Any,
     ) -> None:
         self._http = PerLoop(http_options(url, api_key, timeout, httpx_options))
-        self._retries = retries
+        self._url, self._retries = url, retries
 
     async def info(self) -> dict[str, Any]:
         return await self._send(Get("/v1/info"))
@@ -220,3 +230,8 @@ class AsyncClient(_Routes, Awaiting):
 
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
+
+
+for _name, _method in vars(Client).items():
+    if inspect.isfunction(_method) and _name in vars(AsyncClient):
+        vars(AsyncClient)[_name].__doc__ = _method.__doc__

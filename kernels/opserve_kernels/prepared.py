@@ -13,7 +13,7 @@ from opserve_schema.ops.conv import Conv, PrepareConv
 from opserve_schema.ops.op import roles_of
 from opserve_schema.ops.operands import map_tensors
 from opserve_schema.tensors.dtypes import NAMES, Array
-from opserve_schema.tensors.tensor import Cached, Sources, TensorLike, read_tensor
+from opserve_schema.tensors.tensor import Cached, Operand, Sources, TensorLike, read_tensor
 from opserve_schema.tensors.values import Values
 
 MOST_PLANS = 64
@@ -31,6 +31,9 @@ class PreparedConv:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PreparedConv, (PrepareConv(**self._fields),)
+
+    def __repr__(self) -> str:
+        return f"<PreparedConv with a filter of {Operand.of(self._fields['filter'])}>"
 
     def __call__(
         self, input: TensorLike, residual: TensorLike | None = None, *, threads: int | None = None

@@ -51,10 +51,14 @@ class Unauthenticated(OpserveError):
 
 
 class NotFound(OpserveError):
+    """No such route, model or version."""
+
     status, code = 404, "not_found"
 
 
 class MethodNotAllowed(OpserveError):
+    """The route exists, for another HTTP method."""
+
     status, code = 405, "method_not_allowed"
     allowed = ""
     """The methods that would work, for the Allow header."""
@@ -67,6 +71,8 @@ class Timeout(OpserveError):
 
 
 class UploadStalled(Timeout):
+    """The request's body stopped coming."""
+
     status = 408
 
 
@@ -96,6 +102,8 @@ class Unavailable(OpserveError):
 
 
 class Busy(Unavailable):
+    """The server has admitted all that it can. A later try may succeed."""
+
     status, code = 429, "busy"
 
 

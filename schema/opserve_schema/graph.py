@@ -20,8 +20,7 @@ from opserve_schema.model import Converted, Output, field, frozen_model, reader
 from opserve_schema.ops.op import ContentOp, Op, roles_of
 from opserve_schema.ops.operands import Reference, Role, map_tensors
 from opserve_schema.ops.table import STEP_OPS
-from opserve_schema.served import ServedStep
-from opserve_schema.served import read_references as read_references
+from opserve_schema.served import ServedStep, read_references
 
 _NAME = re.compile(r"[A-Za-z0-9_-]+")
 _OPS = STEP_OPS | {ServedStep.name: ServedStep}

@@ -182,4 +182,4 @@ Count = Annotated[int, reader(lambda given: read_integer(given, 1), pydantic.Pos
 Integers = Annotated[Converted[Ints, tuple[int, ...]], reader(read_integers, list[int])]
 ShapeField = Annotated[Converted[Ints, Shape], reader(read_shape, list[Size])]
 DTypeField = Annotated[Converted[Any, DType], reader(dtypes.read_dtype, forms.DTypeName)]
-Output = Annotated[Array, source_reader(read_tensor, forms.TensorObject)]
+Output = Annotated[Array, source_reader(read_tensor, forms.TensorResult)]

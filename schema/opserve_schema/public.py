@@ -1,13 +1,19 @@
 """The names that both `opserve` and `opserve_kernels` offer."""
 
 from opserve_schema.errors import (
+    Busy,
     DataLoss,
     InvalidArgument,
+    Malformed,
+    MethodNotAllowed,
+    NotCached,
+    NotFound,
     OpserveError,
     Timeout,
     TooLarge,
     Unauthenticated,
     Unavailable,
+    UploadStalled,
 )
 from opserve_schema.ops.examples import Batch, Spec
 from opserve_schema.ops.gradient import Gradients
@@ -32,6 +38,7 @@ from opserve_schema.tensors.tensor import Cached
 __all__ = [
     "Batch",
     "Best",
+    "Busy",
     "Cached",
     "Conversion",
     "DataLoss",
@@ -42,6 +49,10 @@ __all__ = [
     "FixedLenSequenceFeature",
     "Gradients",
     "InvalidArgument",
+    "Malformed",
+    "MethodNotAllowed",
+    "NotCached",
+    "NotFound",
     "OpserveError",
     "Padded",
     "QuantizedType",
@@ -56,6 +67,7 @@ __all__ = [
     "TooLarge",
     "Unauthenticated",
     "Unavailable",
+    "UploadStalled",
     "VarLenFeature",
     "float32",
     "int64",

@@ -99,9 +99,13 @@ class RunModel(ContentOp[dict[str, Output]]):
 
 
 @frozen_model
-class _StepForm:
+class ModelStepForm:
+    """Runs a served model."""
+
     model: str = field("A served model's name.")
-    inputs: Mapping[str, Any] = field("A tensor or a reference for each of its inputs.")
+    inputs: Mapping[str, Annotated[Any, reader(_as_given, forms.TensorForm)]] = field(
+        "A tensor or a reference for each of its inputs."
+    )
 
 
 @frozen_model
@@ -117,7 +121,7 @@ class ServedStep(ContentOp[dict[str, Output]]):
     @staticmethod
     def flattened(fields: dict[str, Any]) -> dict[str, Any]:
         """A written step's fields, with its tensors in a list, where references are looked for."""
-        step = read(_StepForm, fields)
+        step = read(ModelStepForm, fields)
         return {"model": step.model, "names": [*step.inputs], "inputs": [*step.inputs.values()]}
 
     @classmethod

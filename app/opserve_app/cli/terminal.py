@@ -109,7 +109,9 @@ def _values(stats: FeatureStats) -> str:
         parts.append(f"{stats.non_finite:,} not finite")
     if stats.max_bytes is not None:
         parts.append(f"{_span(stats.min_bytes, stats.max_bytes)} bytes")
-        parts += [f"{repr(top.value[:24])[1:]} ×{top.count:,}" for top in (stats.top or [])[:2]]
+        or_more = "" if stats.top_is_exact else "+"
+        tops = (stats.top or [])[:2]
+        parts += [f"{repr(top.value[:24])[1:]} ×{top.count:,}{or_more}" for top in tops]
     return ", ".join(parts)
 
 

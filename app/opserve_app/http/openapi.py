@@ -1,24 +1,24 @@
-"""Mounts routes that read their own bodies, and still documents them with their models."""
+"""The OpenAPI document, written so that generators make sound clients of it."""
 
-import dataclasses
-from collections.abc import Awaitable, Callable
+import json
 from typing import Any
 
-from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 from pydantic import TypeAdapter
-from starlette.convertors import StringConvertor, register_url_convertor
-from starlette.requests import Request
-from starlette.responses import Response
 
 from opserve_app.http import form
 from opserve_app.http.gateway import OPEN_PATHS
+from opserve_app.http.route import Route
+from opserve_kernels.scoring.pixels import ImageOptions
 from opserve_schema import __version__
+from opserve_schema.graph import StepForm
 from opserve_schema.ops.op import Op, roles_of
+from opserve_schema.ops.table import STEP_OPS
+from opserve_schema.served import ModelStepForm, ServedStep
 from opserve_schema.tensors import forms, wire
 
-Handler = Callable[[Request], Awaitable[Response]]
 FILE = {"type": "string", "format": "binary"}
+_REFERENCE = "#/components/schemas/{model}"
 
 _TAGS = {
     "/v1/examples": "tf.Example",
@@ -29,71 +29,34 @@ _TAGS = {
     "/v2": "Open Inference Protocol",
     "/": "Operations",
 }
-_DESCRIPTION = """TensorFlow's and Paddle's core ops, without the frameworks.
+_DESCRIPTION = """Serves ONNX and TFLite models, their ops and TFRecord files, without a framework.
 
-A tensor is a bare list or `{"dtype", "shape", "data"}`. For speed, send JSON followed by raw bytes,
-with the JSON's length in the header `Opserve-Json-Length`, and ask for the same with
-`Accept: application/octet-stream`.
+**Tensors.** A tensor is a bare list or `{"dtype", "shape", "data"}`. Images are channels last
+(NHWC) and filters HWIO, unless `data_format` or `filter_format` says otherwise. A model's input
+has the layout of its file, which for ONNX is usually NCHW.
 
-A form may stand for any JSON body: a `.npy` part is a tensor, another file is one `bytes` value,
-and a text part is JSON or a plain word. `Accept: application/x-npy` gives a lone tensor."""
+**Raw bytes** are always little-endian and row-major (C order: the last axis varies fastest). Java's
+`ByteBuffer` and JavaScript's `DataView` are big-endian until told otherwise. Send raw bytes as
+`b64`, or for speed after the JSON, with its length in the header `Opserve-Json-Length`. A tensor
+then gives its `offset` and `size` in what follows. `Accept: application/octet-stream` asks for a
+reply of that kind.
 
+**The cache.** A tensor with a `sha256` is kept, and later the digest alone will do. If the server
+has lost it, the reply is 409 and lists the `missing` digests: send those again with their values.
 
-@dataclasses.dataclass
-class Route:
-    """`body`, `query` and `reply` are types that pydantic can describe."""
-
-    method: str
-    path: str
-    name: str
-    handler: Handler
-    reply: Any = None
-    body: Any = None
-    example: Any = None
-    query: Any = None
-    takes_file: bool = False
-    other_replies: tuple[str, ...] = ()
-    """Media types, beside JSON."""
-    path_schemas: dict[str, Any] = dataclasses.field(default_factory=dict)
+**Forms.** A form may stand for any JSON body: a `.npy` part is a tensor, another file is one
+`bytes` value, and a text part is JSON or a plain word. `Accept: application/x-npy` gives a lone
+tensor."""
+_NOT_CACHED = "The server lacks the tensors in `missing`. Send them again with their values."
 
 
-class _BeforeVerb(StringConvertor):
-    """Or `/v1/models/{name}` would answer for `/v1/models/NAME:run` and any unknown verb."""
-
-    regex = "[^/:]+"
-
-
-register_url_convertor("before_verb", _BeforeVerb())
-
-
-def mount(app: FastAPI, routes: list[Route]) -> None:
-    for route in routes:
-        pattern = route.path.replace("}", ":before_verb}")
-        # FastAPI's own body handling would parse on the event loop, before any limit applies.
-        app.add_route(pattern, _labelled(route), [route.method], route.name, False)
-
-    def openapi() -> dict[str, Any]:
-        app.openapi_schema = app.openapi_schema or _document(routes)
-        return app.openapi_schema
-
-    app.openapi = openapi  # type: ignore[method-assign]
-
-
-def _labelled(route: Route) -> Handler:
-    async def handle(request: Request) -> Response:
-        request.scope["route"] = route
-        return await route.handler(request)
-
-    return handle
-
-
-def _document(routes: list[Route]) -> dict[str, Any]:
-    types: dict[Any, Any] = {"error": forms.Error}
+def describe(routes: list[Route]) -> dict[str, Any]:
+    types: dict[Any, Any] = {"error": forms.Error, "model step": ModelStepForm}
     for route in routes:
         types |= {(route.name, part): getattr(route, part) for part in ("body", "reply", "query")}
     found, definitions = TypeAdapter.json_schemas(
         [(key, "validation", TypeAdapter(kind)) for key, kind in types.items() if kind],
-        ref_template="#/components/schemas/{model}",
+        ref_template=_REFERENCE,
     )
     schemas, components = {key: schema for (key, _), schema in found.items()}, definitions["$defs"]
     document = get_openapi(
@@ -102,14 +65,41 @@ def _document(routes: list[Route]) -> dict[str, Any]:
     for route in routes:
         operation = _operation(route, schemas, components)
         document["paths"].setdefault(route.path, {})[route.method.lower()] = operation
+    for body in {route.body for route in routes if route.body} | {ImageOptions}:
+        _word_defaults(components[body.__name__])
+    _type_steps(components)
     bearer = {"bearer": {"type": "http", "scheme": "bearer"}}
     return document | {"components": {"schemas": components, "securitySchemes": bearer}}
 
 
+def _word_defaults(body: dict[str, Any]) -> None:
+    """Generators take a field with a `default` for one that is always there."""
+    for schema in body["properties"].values():
+        if (default := schema.pop("default", None)) not in (None, []):
+            about = schema.get("description", "")
+            schema["description"] = f"{about} Default: `{json.dumps(default)}`.".lstrip()
+
+
+def _type_steps(components: dict[str, Any]) -> None:
+    """A pipeline's step is a name, an op, and that op's own fields."""
+    step, mapping = components[StepForm.__name__], {}
+    for name, kind in {**STEP_OPS, ServedStep.name: ModelStepForm}.items():
+        fields, title = components[kind.__name__], f"{name.title().replace('_', '')}Step"
+        head = {"name": {"type": "string"}, "op": {"type": "string", "enum": [name]}}
+        components[title] = fields | {
+            "title": title,
+            "properties": head | fields["properties"],
+            "required": [*head, *fields.get("required", ())],
+        }
+        mapping[name] = _REFERENCE.format(model=title)
+    components[StepForm.__name__] = {
+        "description": step["description"],
+        "oneOf": [{"$ref": reference} for reference in mapping.values()],
+        "discriminator": {"propertyName": "op", "mapping": mapping},
+    }
+
+
 def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]) -> dict[str, Any]:
-    replies = {media: {"schema": FILE} for media in route.other_replies}
-    if route.reply:
-        replies = {wire.JSON: {"schema": schemas[route.name, "reply"]}} | replies
     failure = {"description": "A failure.", "content": {wire.JSON: {"schema": schemas["error"]}}}
     summary, _, description = (route.handler.__doc__ or "").partition("\n")
     operation: dict[str, Any] = {
@@ -122,7 +112,7 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
             for name, schema in route.path_schemas.items()
         ],
         "responses": {
-            "200": {"description": "Success.", "content": replies},
+            "200": _success(route, schemas),
             "4XX": failure,
             "5XX": failure,
         },
@@ -141,9 +131,20 @@ def _operation(route: Route, schemas: dict[Any, Any], components: dict[str, Any]
         parts = {"schema": _form_schema(route.body, components)}
         bodies = {wire.JSON: content, form.MEDIA_TYPE: parts}
         operation["requestBody"] = {"required": True, "content": bodies}
+        operation["responses"]["409"] = failure | {"description": _NOT_CACHED}
     if route.takes_file:
         operation["requestBody"] = {"content": {wire.BINARY: {"schema": FILE}}}
     return operation
+
+
+def _success(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    """A generated client takes every listed type as possible, so JSON stands alone."""
+    if not route.reply:
+        files = {media: {"schema": FILE} for media in route.other_replies}
+        return {"description": "Success.", "content": files}
+    others = "".join(f" `Accept: {media}` gives that instead." for media in route.other_replies)
+    content = {wire.JSON: {"schema": schemas[route.name, "reply"]}}
+    return {"description": f"Success.{others}", "content": content}
 
 
 def _form_schema(body: Any, components: dict[str, Any]) -> dict[str, Any]:

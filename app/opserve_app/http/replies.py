@@ -68,7 +68,7 @@ class TensorQuery(IntegerQuery):
     tensors: Literal["data", "b64"] = field("`b64` gives raw bytes in base64.", default="data")
 
 
-def _style_of(request: Request) -> wire.Style:
+def style_of(request: Request) -> wire.Style:
     binary = wire.BINARY in request.headers.get("accept", "").lower()
     if not request.scope["query_string"]:
         return wire.Style(binary)
@@ -78,7 +78,7 @@ def _style_of(request: Request) -> wire.Style:
 
 def writer_for(request: Request, op: type[Op[Any]]) -> Callable[[Any], wire.Body]:
     """Writes the op's result as the request's query and Accept header ask."""
-    style = _style_of(request)
+    style = style_of(request)
     if npy.MEDIA_TYPE in request.headers.get("accept", "").lower():
         return _lone_tensor
     return lambda result: wire.Writer(style).body(op.reply(result, style))

@@ -6,8 +6,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app.http.openapi import Route
 from opserve_app.http.replies import job_of, json_reply
+from opserve_app.http.route import Route
 from opserve_app.metrics import Metrics
 from opserve_kernels.codegen import threads
 from opserve_kernels.codegen.jit import VECTORS

@@ -8,10 +8,9 @@ import numpy as np
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app import prediction
+from opserve_app import prediction, profiling
 from opserve_app.catalog import Served
 from opserve_app.http.form import Form
-from opserve_app.http.openapi import Route
 from opserve_app.http.replies import (
     TENSOR_REPLIES,
     TensorQuery,
@@ -19,12 +18,15 @@ from opserve_app.http.replies import (
     json_reply,
     reply_type,
     respond,
+    style_of,
     work_on,
     writer_for,
 )
+from opserve_app.http.route import Route
 from opserve_app.sources import RequestSources
 from opserve_app.tasks import Task, run_model
 from opserve_kernels.graphs.model import Model
+from opserve_kernels.scoring.pixels import takes_pixels
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.model import field_names, read
 from opserve_schema.saved import TensorType
@@ -33,6 +35,9 @@ from opserve_schema.tensors import wire
 from opserve_schema.tensors.dtypes import BYTES
 
 _Work = Callable[[Model, Any, RequestSources], wire.Body]
+_IN_A_FORM = str.maketrans(
+    {'"': "%22", "\r": "%0D", "\n": "%0A"}
+)  # as browsers and curl name a part
 
 
 def _served(request: Request) -> Served:
@@ -61,18 +66,33 @@ async def run(request: Request) -> Response:
     return await _answer(request, work, field_names(RunModel))
 
 
+async def profile(request: Request) -> Response:
+    """Runs a model, and times each of its steps.
+
+    An image file may stand for an input of numbers, and `image_options` then says how.
+    """
+    writer = wire.Writer(style_of(request))
+
+    def work(model: Model, document: Any, sources: RequestSources) -> wire.Body:
+        return writer.body(profiling.profile(model, document, sources))
+
+    return await _answer(request, work, field_names(profiling.ProfileModel), takes_images=True)
+
+
 async def predict(request: Request) -> Response:
     """Runs a model, as TensorFlow Serving and KServe's v1 do."""
     return await _answer(request, prediction.predict, prediction.PredictRequest.__annotations__)
 
 
-async def _answer(request: Request, work: _Work, fields: Collection[str]) -> Response:
+async def _answer(
+    request: Request, work: _Work, fields: Collection[str], takes_images: bool = False
+) -> Response:
     served = _served(request)
     job_of(request).models.add(served.name)
 
     def task_for(document: Any, sources: RequestSources) -> Task[wire.Body]:
         if isinstance(document, Form):
-            document = _nested(document, fields, served.model)
+            document = _nested(document, fields, served.model, takes_images)
         return Task(lambda: work(served.model, document, sources))
 
     # A request that comes before the model waits for it, and misses only the shortcut for lists.
@@ -80,24 +100,28 @@ async def _answer(request: Request, work: _Work, fields: Collection[str]) -> Res
     return respond(await work_on(request, task_for, keys, lists=["outputs"]))
 
 
-def _nested(form: Form, fields: Collection[str], model: Model) -> dict[str, Any]:
+def _nested(
+    form: Form, fields: Collection[str], model: Model, takes_images: bool
+) -> dict[str, Any]:
     """The parts that are no field go under `inputs`."""
-    document, inputs = form.beside(set(fields) - model.inputs.keys())
+    document, parts = form.beside(set(fields) - model.inputs.keys())
+    unescaped = {name.translate(_IN_A_FORM): name for name in model.inputs}
+    inputs = {unescaped.get(name, name): part for name, part in parts.items()}
     if inputs and "inputs" in document:
         raise InvalidArgument(f"is a part, and so are {brief(list(inputs))}; send either", "inputs")
     for name in inputs.keys() & model.inputs.keys():
         with within("inputs", name):
-            inputs[name] = _fitted(inputs[name], model.inputs[name])
+            inputs[name] = _fitted(inputs[name], model.inputs[name], takes_images)
     return document | {"inputs": inputs} if inputs else document
 
 
-def _fitted(part: Any, wanted: TensorType) -> Any:
+def _fitted(part: Any, wanted: TensorType, takes_images: bool) -> Any:
     """One file serves for any rank. The two usual slips with curl get their own words."""
     if isinstance(part, str) and wanted.shape:
         raise InvalidArgument(f"is the text {brief(part)}; curl sends a file if @ leads its name")
     if not (isinstance(part, np.ndarray) and part.dtype == BYTES):
         return part
-    if wanted.dtype != BYTES:
+    if wanted.dtype != BYTES and not (takes_images and takes_pixels(wanted)):
         raise InvalidArgument(
             f"must be {wanted}; send a .npy file, or for an image call a saved pipeline that "
             "starts with decode_image"
@@ -125,6 +149,9 @@ def _model_routes(base: str, suffix: str, **schemas: Any) -> list[Route]:
     return [
         route("POST", f"{base}:run", f"{RunModel.name}{suffix}", run, _RUN_REPLY, body=RunModel,
               example=RunModel.example, query=TensorQuery, other_replies=TENSOR_REPLIES),
+        route("POST", f"{base}:profile", f"profile_model{suffix}", profile, profiling.Profiled,
+              body=profiling.ProfileModel, example=RunModel.example, query=TensorQuery,
+              other_replies=(wire.BINARY,)),
         route("POST", f"{base}:predict", f"predict{suffix}", predict, prediction.PredictResponse,
               body=prediction.PredictRequest, example={"instances": RunModel.example["inputs"]}),
         route("GET", base, f"model_status{suffix}", status, prediction.ModelStatus),

@@ -5,7 +5,6 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from opserve_app.http.openapi import Route
 from opserve_app.http.replies import (
     TENSOR_REPLIES,
     TensorQuery,
@@ -14,6 +13,7 @@ from opserve_app.http.replies import (
     work_on,
     writer_for,
 )
+from opserve_app.http.route import Route
 from opserve_app.sources import RequestSources
 from opserve_app.tasks import Task, op_task
 from opserve_schema.graph import Pipeline

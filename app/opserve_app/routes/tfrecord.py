@@ -9,16 +9,18 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from opserve_app.http.body import disk_errors, spool, temporary_file
-from opserve_app.http.openapi import Route
 from opserve_app.http.replies import IntegerQuery, Streamed, job_of, respond
+from opserve_app.http.route import Route
 from opserve_kernels.records.convert import write_stream
 from opserve_kernels.records.files.file import OpenFile
 from opserve_kernels.records.selection import Selection
-from opserve_kernels.records.tfrecord.inspect import inspect_tfrecord
-from opserve_kernels.records.tfrecord.read import RecordFiles
+from opserve_kernels.records.tfrecord.inspect import inspect_records
+from opserve_kernels.records.tfrecord.read import Progress, RecordFiles
+from opserve_kernels.records.tfrecord.sieve import MOST_MALFORMED, SievedFiles
 from opserve_schema import budget
 from opserve_schema.model import field, model, read
 from opserve_schema.records import tfrecord
+from opserve_schema.records.arguments import ABOUT
 from opserve_schema.records.tfrecord import Conversion, ConvertOptions, Format, Report
 from opserve_schema.tensors import wire
 
@@ -34,7 +36,14 @@ _MEDIA_TYPES = {
 
 @model
 class InspectQuery(IntegerQuery):
-    salvage: bool = field("Keep the records before any damage.", default=False)
+    salvage: bool = field(ABOUT["salvage"], default=False)
+    skip_malformed: bool = field(
+        f"Leave out up to {MOST_MALFORMED} records that are not valid Examples.", default=False
+    )
+
+    def records_in(self, upload: IO[bytes], progress: Progress | None = None) -> RecordFiles:
+        reader = SievedFiles if self.skip_malformed else RecordFiles
+        return reader([OpenFile.of(upload)], self.salvage, progress)
 
 
 @model
@@ -42,11 +51,11 @@ class ConvertQuery(InspectQuery):
     format: Format = field("`records` is a line of base64 for each record.", default="jsonl")
     features: str | None = field("The keys to keep, separated by commas.", default=None)
     feature: list[str] | None = field("One key to keep, verbatim. May be repeated.", default=None)
-    offset: NonNegativeInt = field("Records to skip.", default=0)
-    limit: NonNegativeInt | None = field("The most records to return.", default=None)
-    flatten: bool = field("Scalar and string columns, where the values allow.", default=False)
-    sample: float = field("The share of records to keep.", default=1)
-    seed: NonNegativeInt = field("Decides which ones.", default=0)
+    offset: NonNegativeInt = field(ABOUT["offset"], default=0)
+    limit: NonNegativeInt | None = field(ABOUT["limit"], default=None)
+    flatten: bool = field(ABOUT["flatten"], default=False)
+    sample: float = field(ABOUT["sample"], default=1)
+    seed: NonNegativeInt = field(ABOUT["seed"], default=0)
 
     def options(self) -> ConvertOptions:
         keys = [*(self.features.split(",") if self.features else []), *(self.feature or [])]
@@ -71,7 +80,7 @@ async def inspect(request: Request) -> Response:
     upload = await spool(request, job)
 
     def work() -> wire.Body:
-        report = inspect_tfrecord(upload, salvage=query.salvage)
+        report = inspect_records(query.records_in(upload), stated=None)
         return wire.Writer(wire.Style(int64_as_string=query.int64 == "string")).body(report)
 
     return respond(await job.run(work, request.receive))
@@ -95,7 +104,7 @@ async def convert(request: Request) -> Response:
                 budget.check("max_decompressed_bytes", output.tell(), "bytes of output")
                 job.hold_disk(uploaded + output.tell())
 
-            source = RecordFiles([OpenFile.of(upload)], options.salvage, check_size)
+            source = query.records_in(upload, check_size)
             conversion = write_stream(Selection(source, options), output, query.int64 == "string")
             output.flush()
             check_size()

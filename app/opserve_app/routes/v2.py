@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from opserve_app import inference
 from opserve_app.catalog import Served
-from opserve_app.http.openapi import Route
 from opserve_app.http.replies import Streamed, job_of, json_reply, work_on
+from opserve_app.http.route import Route
 from opserve_app.routes import health
 from opserve_app.sources import RequestSources
 from opserve_app.tasks import Task

@@ -12,11 +12,21 @@ export function element(tag, attributes = {}, ...children) {
     if (typeof value === "function") node[name] = value;
     else node.setAttribute(name, value);
   }
-  node.append(...children.flat());
+  for (const child of children.flat(Infinity)) node.append(child);
   return node;
 }
 
+export const button = (text, onclick, attributes) => element("button", { type: "button", onclick, ...attributes }, text);
+export const muted = (text) => element("span", { class: "muted" }, text);
 export const count = (number) => BigInt(number).toLocaleString("en");
+export const short = (number) => (Math.abs(number) < 1000 ? Number(number.toPrecision(4)) : Math.round(number));
+export const range = (first, length) => Array.from({ length: Math.max(length, 0) }, (_, index) => first + index);
+
+/** Each row is a list of `td` elements. */
+export function table(headings, rows) {
+  const head = element("tr", {}, headings.map((name) => element("th", {}, name)));
+  return element("table", {}, element("thead", {}, head), element("tbody", {}, rows.map((row) => element("tr", {}, row))));
+}
 
 export function showFacts(list, facts) {
   const entry = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
@@ -35,7 +45,7 @@ export function showCode(section, snippets) {
     text.textContent = snippets[name];
     for (const tab of tabs) tab.setAttribute("aria-pressed", tab.textContent === name);
   };
-  const tabs = Object.keys(snippets).map((name) => element("button", { onclick: () => choose(name) }, name));
+  const tabs = Object.keys(snippets).map((name) => button(name, () => choose(name)));
   const copy = element("button", { "aria-live": "polite" }, "Copy");
   copy.onclick = async () => {
     // The clipboard API exists only on localhost and over HTTPS.
@@ -47,5 +57,5 @@ export function showCode(section, snippets) {
     setTimeout(() => (copy.textContent = "Copy"), 1500);
   };
   section.replaceChildren(element("div", { class: "bar" }, element("span", {}, tabs), copy), text);
-  choose(section.dataset.chosen ?? tabs[0].textContent);
+  choose(section.dataset.chosen in snippets ? section.dataset.chosen : tabs[0].textContent);
 }

@@ -1,112 +1,115 @@
-// The convolution explorer. The server applies every rule; this only reads the form and shows replies.
+// The layer explorer. The server applies every rule; this only sends the form and shows replies.
 
-import { postForJson } from "./api.js";
-import { $, count, element, showCode, showFacts, showNotes } from "./dom.js";
+import { callForJson } from "./api.js";
+import { $, button, count, element, showCode, showFacts, showNotes } from "./dom.js";
+import { controls, fillForm, form, labelForm, opOf, readForm, requestOf } from "./fields.js";
 import { showGrids } from "./grids.js";
+import { clientCall, curlCall } from "./snippets.js";
 
-const SMALL = { input_shape: "1, 8, 8, 4", filter_shape: "3, 3, 4, 16" };
+const PAUSE_MS = 1000; // keys that follow each other sooner are one edit, for Back to undo
+const CONV = { input_shape: "1, 8, 8, 4", filter_shape: "3, 3, 4, 16" };
+const TRANSPOSED = { op: "conv_transpose", input_shape: "1, 4, 4, 16", filter_shape: "3, 3, 4, 16", strides: "2" };
+const POOL = { op: "pool", input_shape: "1, 8, 8, 4", mode: "max", window: "3", strides: "2" };
 const PRESETS = {
-  "SAME at stride 2": { ...SMALL, strides: "2", padding: "SAME" },
-  "PyTorch’s padding=1": { ...SMALL, strides: "2", paddings: "1" },
-  "VALID drops an edge": { ...SMALL, strides: "2", padding: "VALID" },
-  "Dilated SAME": { ...SMALL, dilations: "2", padding: "SAME" },
-  "Stride past the filter": { ...SMALL, filter_shape: "1, 1, 4, 16", strides: "2", padding: "SAME" },
+  "SAME at stride 2": { ...CONV, strides: "2", padding: "SAME" },
+  "PyTorch’s padding=1": { ...CONV, strides: "2", paddings: "1" },
+  "VALID drops an edge": { ...CONV, strides: "2", padding: "VALID" },
+  "Dilated SAME": { ...CONV, dilations: "2", padding: "SAME" },
+  "Stride past the filter": { ...CONV, filter_shape: "1, 1, 4, 16", strides: "2", padding: "SAME" },
   "ResNet’s first layer": { input_shape: "1, 224, 224, 3", filter_shape: "7, 7, 3, 64", strides: "2", padding: "SAME" },
-  Depthwise: { ...SMALL, filter_shape: "3, 3, 1, 4", groups: "4", padding: "SAME" },
+  Depthwise: { ...CONV, filter_shape: "3, 3, 1, 4", groups: "4", padding: "SAME" },
+  "3-D": { input_shape: "1, 6, 8, 8, 4", filter_shape: "3, 3, 3, 4, 16", strides: "2", padding: "SAME" },
+  "TensorFlow’s doubling": { ...TRANSPOSED, padding: "SAME" },
+  "PyTorch’s doubling": { ...TRANSPOSED, paddings: "1", output_padding: "1" },
+  "Gaps between windows": { ...TRANSPOSED, filter_shape: "2, 2, 4, 16", strides: "3", padding: "VALID" },
+  "SAME max pool": { ...POOL, padding: "SAME" },
+  "PyTorch’s ceil_mode": { ...POOL, padding: "VALID", ceil_mode: "true" },
+  "A mean over padding": { ...POOL, mode: "avg", paddings: "1", count_padding: "true" },
 };
 
-const form = $("#layer");
-const controls = [...form.elements];
-const queryOf = (fields) => new URLSearchParams([...new URLSearchParams(fields)].sort()).toString();
-let latest = 0;
+const addressOf = (fields) => `#conv?${new URLSearchParams([...new URLSearchParams(fields)].sort())}`;
+const presetsOf = (op) => Object.entries(PRESETS).filter(([, fields]) => (fields.op ?? "conv") === op);
+let asking = null;
+let lastEdit = null;
 
-/** Reads 1,2 and 1x2 and (1, 2). Anything else goes as typed, for the server to describe. */
-function readNumbers(name, typed) {
-  const text = typed.replaceAll("(", "[").replaceAll(")", "]").replace(/(?<=\d)\s*[x×\s]\s*(?=\d)/g, ",");
-  try {
-    const list = JSON.parse(`[${text.replace(/,\s*(?=]|$)/g, "")}]`);
-    return list.length === 1 && (Array.isArray(list[0]) || !name.endsWith("_shape")) ? list[0] : list;
-  } catch {
-    return typed;
-  }
+/** The address of a profile's `layer`. */
+export function layerAddress(layer) {
+  const typed = (value) => (Array.isArray(value) ? JSON.stringify(value).replaceAll(",", ", ") : `${value}`);
+  return addressOf(Object.entries(layer).map(([name, value]) => [name, typed(value)]));
 }
 
-function readForm() {
-  for (const [name, padding] of [["explicit_paddings", "EXPLICIT"], ["paddings", ""]]) {
-    form.elements[name].parentElement.hidden = form.elements.padding.value !== padding;
-  }
-  return controls.filter((control) => control.value.trim() && !control.parentElement.hidden);
-}
-
-function clientCall({ input_shape, filter_shape, bias_shape, ...attributes }) {
-  const array = (name, shape) => `${name} = np.ones(${JSON.stringify(shape)}, np.float32)\n`;
-  const named = Object.entries(attributes).map(([name, value]) => `${name}=${JSON.stringify(value)}`);
-  return (
-    "import numpy as np\nimport opserve\n\n" +
-    array("x", input_shape) + array("w", filter_shape) + (bias_shape ? array("b", bias_shape) : "") +
-    `with opserve.Client(${JSON.stringify(new URL(".", location).href)}) as client:\n` +
-    `    y = client.conv(${["x", "w", ...(bias_shape ? ["bias=b"] : []), ...named].join(", ")})\n`
-  ).replaceAll("=null", "=None");
-}
-
-function curlCall(request) {
-  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  return `curl ${quoted(new URL("v1/conv/explain", location).href)} \\\n  -d ${quoted(JSON.stringify(request))}\n`;
-}
-
-function showAnswer(request, answer) {
+function showAnswer(op, request, answer) {
   showFacts($("#facts"), {
-    "Output shape": answer.output_shape.join(" × "),
+    "Output shape": answer.output_shape.map((size) => size ?? "?").join(" × "),
     "Pads, before + after": answer.pads.map((pair) => pair.join(" + ")).join(",  "),
     Operations: count(answer.flops),
   });
-  showGrids(answer);
+  showGrids(answer, op === "conv_transpose");
   showNotes($("#notes"), answer.notes);
   $("#notes-card").hidden = !answer.notes.length;
   const { tensorflow, pytorch, paddle, onnx } = answer.equivalents;
   showCode($("#code"), {
     TensorFlow: tensorflow, PyTorch: pytorch, Paddle: paddle, ONNX: onnx,
-    Client: clientCall(request), curl: curlCall(request),
+    Client: clientCall(op, request), curl: curlCall(op, request),
   });
 }
 
-function showError(error) {
+function markStale(isStale) {
+  $("#answer").classList.toggle("stale", isStale);
+  $("#answer").inert = isStale;
+}
+
+function showError(error, retry) {
   $("#layer-error")?.remove();
-  $("#answer").classList.toggle("stale", Boolean(error));
-  $("#answer").inert = Boolean(error);
   const culprit = controls.find((control) => control.name === error?.field?.split("[")[0]);
   for (const control of controls) {
     control.ariaInvalid = control === culprit;
     control.setAttribute("aria-describedby", control === culprit ? "layer-error" : "");
   }
-  const message = error && element("p", { id: "layer-error", class: "error", role: "alert" }, error.message);
-  if (error) (culprit?.parentElement ?? form.lastElementChild).after(message);
+  if (!error) return;
+  const again = error.isFinal ? [] : [" ", button("Try again", retry)];
+  const message = element("p", { id: "layer-error", class: "error", role: "alert" }, error.message, again);
+  (culprit?.parentElement ?? form.lastElementChild).after(message);
 }
 
-async function update() {
-  const filled = readForm();
-  const query = queryOf(filled.map((control) => [control.name, control.value]));
-  history.replaceState(null, "", ($("#conv-link").href = `#conv?${query}`));
-  for (const chip of $("#presets").children) chip.ariaPressed = queryOf(PRESETS[chip.textContent]) === query;
-  const value = (control) => (control.tagName === "SELECT" ? control.value : readNumbers(control.name, control.value));
-  const request = Object.fromEntries(filled.map((control) => [control.name, value(control)]));
-  const turn = ++latest;
-  const outcome = await postForJson("v1/conv/explain?int64=string", JSON.stringify(request)).catch((error) => error);
-  if (turn !== latest) return;
-  showError(outcome instanceof Error ? outcome : null);
-  if (!(outcome instanceof Error)) showAnswer(request, outcome);
+function showPresets(state) {
+  const chip = ([name, fields]) =>
+    button(name, () => (location.hash = addressOf(fields)), { "aria-pressed": addressOf(fields) === addressOf(state) });
+  const focused = document.activeElement.closest("#presets button")?.textContent;
+  $("#presets").replaceChildren(...presetsOf(opOf(state)).map(chip));
+  [...$("#presets").children].find((each) => each.textContent === focused)?.focus();
+}
+
+async function show(state) {
+  const [op, request] = [opOf(state), requestOf(state)];
+  history.replaceState(null, "", ($("#conv-link").href = addressOf(state)));
+  labelForm(state);
+  showPresets(state);
+  markStale(true);
+  asking?.abort();
+  const { signal } = (asking = new AbortController());
+  const path = `v1/${encodeURIComponent(op)}/explain?int64=string`;
+  const outcome = await callForJson(path, JSON.stringify(request), { signal }).catch((error) => error);
+  if (signal.aborted) return;
+  if (outcome instanceof Error) return showError(outcome, () => show(state));
+  showError(null);
+  showAnswer(op, request, outcome);
+  markStale(false);
 }
 
 export function openExplorer(query) {
   const state = new URLSearchParams(query || Object.values(PRESETS)[0]);
-  for (const control of controls) control.value = state.get(control.name) ?? "";
-  update();
+  lastEdit = null;
+  fillForm(state);
+  show(state);
 }
 
-form.oninput = update;
+form.oninput = ({ target, timeStamp }) => {
+  const [[, example] = []] = target.name === "op" ? presetsOf(target.value || "conv") : [];
+  if (example) return (location.hash = addressOf(example));
+  const goesOn = lastEdit?.target === target && timeStamp - lastEdit.timeStamp < PAUSE_MS;
+  if (!goesOn) history.pushState(null, "", location.href);
+  lastEdit = { target, timeStamp };
+  show(readForm());
+};
 form.onsubmit = (event) => event.preventDefault();
-$("#presets").append(
-  ...Object.entries(PRESETS).map(([name, fields]) =>
-    element("button", { onclick: () => (location.hash = `conv?${queryOf(fields)}`) }, name),
-  ),
-);

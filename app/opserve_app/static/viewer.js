@@ -1,58 +1,78 @@
-// The TFRecord viewer: uploads, paging and downloads.
+// The TFRecord viewer: a file's report, its pages and its downloads.
 
-import { post, postForJson } from "./api.js";
-import { $, count, element, showCode, showFacts, showNotes } from "./dom.js";
-import { exampleCard, featureTable, rawCard } from "./features.js";
+import { call, callForJson } from "./api.js";
+import { $, button, count, range, showCode, showFacts, showNotes } from "./dom.js";
+import { featureTable, mixedKeys } from "./features.js";
+import { acceptChoices, save } from "./files.js";
+import { RecordFile } from "./records.js";
+import { start } from "./tasks.js";
 
 const PAGE = 6;
 const KINDS = { example: "Example", sequence_example: "SequenceExample", other: "Not Examples" };
+const place = $("#problems");
 
-let opened = null; // the file, whether it is salvaged, its report, and the page's first record
-let latest = 0;
+let opened; // the file, the options that it was read with, its report and its records
+let first; // of the page that was last asked for
+let stopOpening, stopPaging;
 
-function showProgress(share) {
-  $("#status").hidden = false;
-  if (share < 1) $("#status progress").value = share;
-  else $("#status progress").removeAttribute("value");
-  $("#status span").textContent = share < 1 ? `Uploading, ${Math.floor(100 * share)}%` : "Reading";
+export function openFiles(files) {
+  const choose = (file) => {
+    chips.forEach((chip, index) => (chip.ariaPressed = files[index] === file));
+    open(file, false);
+  };
+  const chips = files.map((file) => button(file.name, () => choose(file)));
+  $("#files").replaceChildren(...chips);
+  $("#files").hidden = files.length < 2;
+  choose(files[0]);
 }
 
-/** Shows the progress or failure of `work`, and passes on its result unless newer work has begun. */
-async function attempt(work, then) {
-  const turn = ++latest;
-  $("#problem").hidden = true;
-  showProgress(0);
-  const outcome = await work().catch((error) => error);
-  if (turn !== latest) return;
-  $("#status").hidden = true;
-  if (!(outcome instanceof Error)) return then(outcome);
-  $("#problem p").textContent = outcome.message;
-  $("#salvage").hidden = outcome.code !== "data_loss" || opened.salvage;
-  $("#problem").hidden = false;
-  $("#problem").scrollIntoView({ block: "nearest" });
-}
-
-function open(file, salvage = false) {
-  opened = { file, salvage };
+function open(file, salvage) {
+  stopOpening?.();
+  stopPaging?.();
   $("#report").hidden = true;
-  attempt(() => postForJson(`v1/tfrecord/inspect?int64=string&salvage=${salvage}`, file, showProgress), showReport);
+  const canSalvage = (error) => error.code === "data_loss" && error.message.includes("salvage would keep");
+  stopOpening = start({
+    title: `Reading ${file.name}`,
+    work: (watch) => inspect(file, salvage, watch),
+    show: showReport,
+    place,
+    remedies: (error) => (canSalvage(error) ? [button("Keep the records before the damage", () => open(file, true))] : []),
+  });
 }
 
-function showReport(report) {
-  opened.report = report;
-  $("#file-name").textContent = opened.file.name;
+async function inspect(file, salvage, watch) {
+  const readWith = async (options) => {
+    const query = new URLSearchParams({ ...options, int64: "string" });
+    return { options, report: await callForJson(`v1/tfrecord/inspect?${query}`, file, watch) };
+  };
+  const whole = await readWith({ salvage });
+  const { records, kind, compression } = whole.report;
+  if (!records) throw Object.assign(new Error("The file is empty: it holds no records."), { isFinal: true });
+  const sieved = kind === "other" && (await readWith({ salvage, skip_malformed: true }));
+  const hasExamples = sieved && sieved.report.records && sieved.report.kind !== "other";
+  return { ...(hasExamples ? sieved : whole), file, total: records, records: new RecordFile(file, compression) };
+}
+
+function showReport(inspected) {
+  const { file, options, report, total } = (opened = inspected);
+  $("#file-name").textContent = file.name;
   showFacts($("#file-facts"), {
-    Records: count(report.records),
+    Records: count(total),
+    ...(report.records < total && { Malformed: count(total - report.records) }),
     Kind: KINDS[report.kind],
     Compression: report.compression,
-    Bytes: count(opened.file.size),
-    ...(opened.salvage && { "Bytes dropped": count(report.dropped_bytes) }),
+    Bytes: count(file.size),
+    ...(options.salvage && { "Bytes dropped": count(report.dropped_bytes) }),
   });
-  showNotes($("#file-notes"), report.notes);
+  const mixed = mixedKeys(report).map((key) => `Parquet leaves out ${JSON.stringify(key)}, as a column has one kind. JSONL keeps it.`);
+  showNotes($("#file-notes"), [...report.notes, ...mixed]);
   $("#features").replaceChildren(featureTable(report));
-  $("#records").replaceChildren();
   showCode($("#spec"), { "Spec for parse_examples": specText(report.spec) });
   $("#spec").hidden = $("#downloads").hidden = report.kind === "other";
+  enableDownloads();
+  $("#records").replaceChildren();
+  $("#range").value = $("#go-to").value = "";
+  $("#go-to").max = total - 1;
   $("#report").hidden = false;
   showPage(0);
 }
@@ -64,55 +84,63 @@ function specText(spec) {
   return `{\n${Object.entries(spec).map(section).join(",\n")}\n}\n`;
 }
 
-/** The server keeps nothing, so this sends only as much of the file as the page should need. */
-async function fetchPage({ file, report }, offset, limit) {
-  const format = report.kind === "other" ? "records" : "jsonl";
-  const path = `v1/tfrecord/convert?${new URLSearchParams({ format, offset, limit, salvage: true, int64: "string" })}`;
-  for (let size = 2 ** 20 + (1.5 * file.size * (offset + limit)) / (report.records || 1); ; size *= 4) {
-    const lines = (await (await post(path, file.slice(0, size), showProgress)).text()).split("\n").slice(0, -1);
-    if (lines.length === limit || size >= file.size) return lines;
-  }
-}
-
 function showPage(offset) {
-  const { records, kind } = opened.report;
-  const limit = Math.min(PAGE, records - offset);
-  attempt(() => fetchPage(opened, offset, limit), (lines) => {
-    opened.offset = offset;
-    $("#records").replaceChildren(...lines.map((line, i) => (kind === "other" ? rawCard : exampleCard)(line, offset + i)));
-    $("#range").value = records ? `${count(offset)} to ${count(offset + limit - 1)}, of ${count(records)}` : "None";
-    $("#previous").disabled = offset === 0;
-    $("#next").disabled = offset + limit >= records;
+  const { records, total } = opened;
+  const length = Math.min(PAGE, total - offset);
+  first = offset;
+  $("#previous").disabled = offset === 0;
+  $("#next").disabled = offset + length >= total;
+  $("#records").classList.add("stale");
+  stopPaging?.();
+  stopPaging = start({
+    title: `Finding record ${count(offset)}`,
+    async work(watch) {
+      const cards = [];
+      for (const index of range(offset, length)) cards.push(await records.card(index, watch));
+      return cards;
+    },
+    show(cards) {
+      $("#records").replaceChildren(...cards);
+      $("#records").classList.remove("stale");
+      $("#range").value = `${count(offset)} to ${count(offset + length - 1)}, of ${count(total)}`;
+    },
+    place,
   });
 }
 
-function download(format) {
-  const { file, salvage } = opened;
-  attempt(() => post(`v1/tfrecord/convert?format=${format}&salvage=${salvage}`, file, showProgress), (blob) => {
-    const href = URL.createObjectURL(blob);
-    element("a", { href, download: `${file.name.replace(/(\.tfrecords?)?(\.gz)?$/, "")}.${format}` }).click();
-    setTimeout(() => URL.revokeObjectURL(href), 60_000);
-  });
+const keyBoxes = () => [...$("#features").querySelectorAll("input")];
+const downloadButtons = $("#downloads").querySelectorAll("button");
+
+function keysFor(format) {
+  const unfit = format === "parquet" ? mixedKeys(opened.report) : [];
+  return keyBoxes().filter((box) => box.checked && !unfit.includes(box.value)).map((box) => box.value);
 }
 
+function enableDownloads() {
+  for (const each of downloadButtons) each.disabled = !keysFor(each.dataset.format).length;
+}
+
+function download({ format, suffix, flatten }) {
+  const { file, options } = opened;
+  const query = new URLSearchParams({ ...options, format, flatten: flatten !== undefined });
+  const keys = keysFor(format);
+  if (keys.length < keyBoxes().length) for (const key of new Set(keys)) query.append("feature", key);
+  const name = `${file.name.replace(/(\.tfrecords?)?(\.gz)?$/, "")}.${suffix}`;
+  const work = (watch) => call(`v1/tfrecord/convert?${query}`, file, watch);
+  start({ title: `Preparing ${name}`, work, show: (blob) => save(blob, name), place });
+}
+
+acceptChoices($("#file"), openFiles);
 $("#choose").onclick = () => $("#file").click();
-$("#file").onchange = ({ target }) => {
-  if (target.files.length) open(target.files[0]);
-  target.value = ""; // so that the same file can be chosen again
+$("#sample").onclick = () => {
+  const work = (watch) => call("static/sample.tfrecord", null, watch);
+  start({ title: "Fetching the sample", work, show: (blob) => openFiles([new File([blob], "sample.tfrecord")]), place });
 };
-$("#sample").onclick = async () => open(new File([await (await fetch("static/sample.tfrecord")).blob()], "sample.tfrecord"));
-$("#salvage").onclick = () => open(opened.file, true);
-$("#previous").onclick = () => showPage(opened.offset - PAGE);
-$("#next").onclick = () => showPage(opened.offset + PAGE);
-for (const button of $("#downloads").children) button.onclick = () => download(button.dataset.format);
-
-for (const type of ["dragover", "dragleave", "drop"]) {
-  addEventListener(type, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    $("#drop").classList.toggle("over", type === "dragover");
-    if (type !== "drop") return;
-    location.hash = "tfrecord";
-    open(event.dataTransfer.files[0]);
-  });
-}
+$("#previous").onclick = () => showPage(Math.max(first - PAGE, 0));
+$("#next").onclick = () => showPage(first + PAGE);
+$("#paging").onsubmit = (event) => {
+  event.preventDefault();
+  showPage($("#go-to").valueAsNumber);
+};
+$("#features").onchange = enableDownloads;
+for (const each of downloadButtons) each.onclick = () => download(each.dataset);

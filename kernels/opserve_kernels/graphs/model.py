@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -17,15 +17,13 @@ from opserve_kernels.graphs.rows import run_on_columns
 from opserve_kernels.planner.cache import Cache
 from opserve_kernels.prepared import MOST_PLANS
 from opserve_schema.errors import InvalidArgument, brief, did_you_mean, not_one_of, within
-from opserve_schema.graph import read_references
 from opserve_schema.model import field_names
 from opserve_schema.ops.conv import Algorithm
 from opserve_schema.ops.quantization import Rounding
 from opserve_schema.records.tfrecord import PathLike
+from opserve_schema.served import Inputs, read_references
 from opserve_schema.tensors.dtypes import Array
-from opserve_schema.tensors.tensor import Sources, TensorLike
-
-Inputs = TensorLike | Mapping[str, TensorLike]
+from opserve_schema.tensors.tensor import Sources
 
 
 class Model:
@@ -101,12 +99,9 @@ class Model:
         inputs = list(self._references.values())
         return Graph(definition.nodes, inputs, outputs, [*definition.outputs, *definition.tensors])
 
-    def _read(self, given: Any) -> dict[str, Array]:
+    def _read(self, inputs: Inputs) -> dict[str, Array]:
         wanted = self._definition.inputs
-        if not isinstance(given, Mapping):
-            if len(wanted) != 1:
-                raise InvalidArgument(f"must map {brief(list(wanted))} to tensors", "inputs")
-            given = dict.fromkeys(wanted, given)
+        given = by_name(inputs, wanted)
         for name in given.keys() - wanted.keys():
             hint = did_you_mean(name, wanted) or f"; the inputs are {brief(list(wanted))}"
             raise InvalidArgument(f"{brief(name)} is not an input{hint}", "inputs")
@@ -117,6 +112,15 @@ class Model:
                     raise InvalidArgument("is required")
                 arrays[self._references[name]] = kind.read(given[name])
         return arrays
+
+
+def by_name(inputs: Any, names: Collection[str]) -> Mapping[str, Any]:
+    """A lone tensor serves for a lone input."""
+    if isinstance(inputs, Mapping):
+        return inputs
+    if len(names) != 1:
+        raise InvalidArgument(f"must map {brief(list(names))} to tensors", "inputs")
+    return dict.fromkeys(names, inputs)
 
 
 def load_model(

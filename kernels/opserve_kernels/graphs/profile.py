@@ -3,15 +3,21 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from opserve_kernels.codegen.peak import peak_flops
 from opserve_kernels.graphs.graph import Graph, GraphRun, Values
 from opserve_kernels.planner.cache import Cache
+from opserve_kernels.planner.draft import Draft
 from opserve_kernels.planner.plan import ARENA, Plan
+from opserve_schema.graph import Origin
+from opserve_schema.porting.explain import layer_of
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.dtypes import Array, Shape
 from opserve_schema.tensors.tensor import Sources
 
 _RUNS = 5  # of which each step's fastest counts
+_Layers = dict[Origin, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,10 @@ class StepProfile:
     """A convolution's rate over the threads' peak. Winograd skips work, and so can pass 1."""
     flops: int = 0
     """Its multiplies and adds, as a plain loop would do them."""
+    layer: dict[str, Any] | None = None
+    """For a convolution or a pool: its `op`, and the arguments of `explain_<op>`."""
+
+    __repr__ = short_repr("names", "kernel", "seconds")
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,8 @@ class Profile:
     @property
     def seconds(self) -> float:
         return sum(step.seconds for step in self.steps)
+
+    __repr__ = short_repr("seconds", "arena_bytes", "threads")
 
     def __str__(self) -> str:
         table: list[tuple[str, ...]] = [
@@ -72,7 +84,8 @@ def measure(graph: Graph, inputs: Values, cache: Cache, threads: int) -> Profile
     for span, stretch in graph.parts:
         if stretch:
             plan = stretch.plan(run.values, cache, threads)
-            steps += _planned_steps(plan, stretch.inputs(run.values), threads)
+            layers = _layers(stretch.draft(run.values, deciding=stretch.deciding))
+            steps += _planned_steps(plan, stretch.inputs(run.values), threads, layers)
             arena_bytes = max(arena_bytes, plan.buffers[ARENA].nbytes)
             run.do(span, stretch)
             continue
@@ -87,7 +100,19 @@ def measure(graph: Graph, inputs: Values, cache: Cache, threads: int) -> Profile
     return Profile(steps, arena_bytes, threads)
 
 
-def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[StepProfile]:
+def _layers(draft: Draft) -> _Layers:
+    """As they were written. A plan has lost that, with their layouts and their names for pads."""
+    return {
+        origin: layer
+        for result, op in draft.ops.items()
+        if result in draft.producers and (layer := layer_of(op))
+        for origin in draft.producers[result].origins
+    }
+
+
+def _planned_steps(
+    plan: Plan, inputs: list[Array], threads: int, layers: _Layers
+) -> Iterator[StepProfile]:
     times = map(min, zip(*(plan.seconds_by_step(inputs) for _ in range(_RUNS)), strict=True))
     for index, (step, seconds) in enumerate(zip(plan.steps, times, strict=True)):
         if plan.starts[index] == plan.starts[index + 1]:
@@ -95,6 +120,7 @@ def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[St
         action, outputs = step.action, list(filter(None, step.outputs))
         flops = action.flops * plan.parts
         share = flops and flops / seconds / threads / peak_flops(outputs[0].dtype)
+        written = (layers[origin] for origin in step.origins if origin in layers)
         yield StepProfile(
             names=tuple(origin.shown for origin in step.origins),
             kernel=f"{action.name} {action.method}".rstrip(),
@@ -103,4 +129,5 @@ def _planned_steps(plan: Plan, inputs: list[Array], threads: int) -> Iterator[St
             seconds=seconds,
             share_of_peak=share or None,
             flops=flops,
+            layer=next(written, None) if action.name in ("conv", "pool") else None,
         )

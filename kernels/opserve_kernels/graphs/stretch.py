@@ -38,7 +38,7 @@ class Stretch:
         self.writes = [name for name in made if uses.last_use[name] >= span.stop]
         self._arrays = contiguous(self._given.values())
         self._key = self._fingerprint()
-        self._deciding: frozenset[str] = frozenset()
+        self.deciding: frozenset[str] = frozenset()
         """The inputs whose values decide a shape, and so belong to a plan's key."""
 
     def _lifted(self, node: Node, has_references: bool) -> Node:
@@ -70,9 +70,12 @@ class Stretch:
         inputs += [(name, Cached(values[name]).sha256) for name in sorted(deciding)]
         return self._key and (self._key, most_threads, *inputs)
 
-    def draft(self, values: Mapping[str, Any], is_real: bool = True) -> Draft:
+    def draft(
+        self, values: Mapping[str, Any], is_real: bool = True, deciding: Collection[str] = ()
+    ) -> Draft:
         """Checks each step against the shapes that reach it, and lowers it."""
         draft, given = Draft(is_real), {name: values[name] for name in self.reads} | self._given
+        given |= {name: Cached(values[name]) for name in deciding}
         operands = {name: draft.input(tensor) for name, tensor in given.items()}
         for node in self._nodes:
             draft.origins = (node.origin,)
@@ -84,13 +87,13 @@ class Stretch:
 
     def plan(self, values: Mapping[str, Array], cache: Cache, most_threads: int) -> Plan:
         """Raises `TooLarge` if the plan cannot run within the budget."""
-        deciding = self._deciding
+        deciding = self.deciding
         plan: Plan | None = cache.get(key := self.key(values, most_threads, deciding))
         if not plan:
             try:
-                draft = self.draft({**values, **{name: Cached(values[name]) for name in deciding}})
+                draft = self.draft(values, deciding=deciding)
             except NeedsValue as need:
-                self._deciding |= {self.reads[need.index]}
+                self.deciding |= {self.reads[need.index]}
                 return self.plan(values, cache, most_threads)
             keep(cache, key, plan := make_plan(draft, cache, most_threads))
         if budget.current():

@@ -110,12 +110,12 @@ class Plan:
         return results
 
     def seconds_by_step(self, inputs: Sequence[Array]) -> list[float]:
-        seconds = [0.0] * len(self.steps)
+        seconds, held = [0.0] * len(self.steps), budget.current()
         for part in range(self.parts):
             arrays = self._with_buffers(self._inputs_of(part, inputs))
             for index, (start, end) in enumerate(pairwise(self.starts)):
                 began = time.perf_counter()
-                self._advance(arrays, start, end, True, None)
+                self._advance(arrays, start, end, True, held)
                 seconds[index] += time.perf_counter() - began
         return seconds
 

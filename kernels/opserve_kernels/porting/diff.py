@@ -10,6 +10,7 @@ from opserve_kernels.porting.pairing import Pair, Walk
 from opserve_kernels.porting.tracing import Network
 from opserve_schema.errors import InvalidArgument, not_one_of
 from opserve_schema.records.tfrecord import PathLike
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.dtypes import Array
 
 Framework = Literal["pytorch", "tensorflow"]
@@ -51,6 +52,8 @@ class Comparison:
     layers: list[LayerPair]
     worst: LayerPair | None
     """The quantized layer with the most steps of error."""
+
+    __repr__ = short_repr("same", "first")
 
 
 def diff_models(

@@ -21,6 +21,7 @@ from opserve_kernels.records.tfrecord.frames import framed
 from opserve_kernels.records.tfrecord.read import Progress
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss, InvalidArgument, brief, did_you_mean
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.rows import print_rows
 from opserve_schema.records.tfrecord import (
     TABLE_FORMATS,
@@ -36,6 +37,7 @@ from opserve_schema.tensors.dtypes import to_base64
 from opserve_schema.tensors.json_writer import PIECE_BYTES
 
 
+@lists_arguments()
 def convert_tfrecord(
     files: Files,
     output: PathLike,

@@ -8,9 +8,11 @@ from opserve_kernels.records.convert import chosen_types, select
 from opserve_kernels.records.files.remote import StorageOptions
 from opserve_kernels.records.files.sources import Files, find_files
 from opserve_kernels.records.tables.types import Schema
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.tfrecord import ConvertOptions, warn_of_salvage
 
 
+@lists_arguments()
 def read_arrow(
     files: Files,
     *,
@@ -39,6 +41,7 @@ def read_arrow(
     return pa.RecordBatchReader.from_batches(layout.schema, batches())
 
 
+@lists_arguments()
 def ray_dataset(
     files: Files,
     *,
@@ -49,10 +52,7 @@ def ray_dataset(
     storage_options: StorageOptions = None,
     range_bytes: int = 1 << 26,
 ) -> Any:
-    """A `ray.data.Dataset` of the table that `read_arrow` gives.
-
-    A task reads one TFRecord file, or about `range_bytes` of a larger plain one.
-    """
+    """A `ray.data.Dataset` of the table that `read_arrow` gives."""
     try:
         with no_fork:
             from opserve_kernels.records.tables.ray_source import read_with_ray

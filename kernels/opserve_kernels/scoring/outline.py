@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opserve_kernels.formats.definition import Definition
-from opserve_kernels.formats.files import _READERS, read_model
+from opserve_kernels.formats.files import READERS, read_model
 from opserve_kernels.graphs.model import Model
 from opserve_kernels.graphs.references import references_of
 from opserve_kernels.records.files.file import File
@@ -35,7 +35,7 @@ class Outline:
 
 def is_model(path: File) -> bool:
     """A TFRecord file may have any name, so the suffix alone does not decide."""
-    if path.suffix not in _READERS or path.size is None:
+    if path.suffix not in READERS or path.size is None:
         return False
     with path.open() as file:
         head = file.read(HEAD_BYTES)

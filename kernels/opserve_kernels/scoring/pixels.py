@@ -8,6 +8,7 @@ import numpy as np
 
 from opserve_kernels.ops.images import decode_image
 from opserve_kernels.ops.integer.packing import flip
+from opserve_schema import budget
 from opserve_schema.errors import InvalidArgument, OpserveError, brief
 from opserve_schema.ops.images import CHANNELS, DecodeImage
 from opserve_schema.saved import QuantizedType, TensorType
@@ -129,6 +130,7 @@ class Pixels:
         pixels = np.ascontiguousarray(pixels.transpose(list(map("NHWC".index, self._layout))))
         if self._is_raw:
             return np.asarray(pixels ^ flip(self.kind.dtype)).view(self.kind.dtype)
+        budget.spend(memory=3 * pixels.size * self._mean.itemsize)
         scaled: Array = (pixels.astype(self._mean.dtype) * self._scale - self._mean) / self._std
         if isinstance(kind := self.kind, QuantizedType):
             bounds = np.iinfo(kind.dtype)

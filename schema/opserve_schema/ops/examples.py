@@ -20,6 +20,7 @@ from opserve_schema.records.features import (
 )
 from opserve_schema.records.parsed import Padded, Ragged, Rows, Sparse
 from opserve_schema.records.rows import Row, each_feature, print_rows, read_rows
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors import forms
 from opserve_schema.tensors.dtypes import (
     Array,
@@ -109,6 +110,8 @@ class Batch(Rows):
 
     features: dict[str, _Parsed]
     feature_lists: dict[str, _Parsed]
+
+    __repr__ = short_repr()
 
     def _columns(self) -> dict[str, Any]:
         for key in self.features.keys() & self.feature_lists.keys():

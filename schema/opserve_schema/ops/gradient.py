@@ -11,6 +11,7 @@ from opserve_schema.ops.linear import transposed_work
 from opserve_schema.ops.op import Description, Op
 from opserve_schema.ops.operands import FLOATS, Tensor
 from opserve_schema.ops.window import Geometry
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.tensor import Operand
 
 Needed = Literal["input", "filter", "bias"]
@@ -23,6 +24,8 @@ class Gradients:
     input: Output | None
     filter: Output | None
     bias: Output | None
+
+    __repr__ = short_repr()
 
 
 def _read_needed(given: Any) -> tuple[str, ...]:

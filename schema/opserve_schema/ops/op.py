@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, cast, get_args, get_origin
 
@@ -12,6 +11,7 @@ from pydantic import TypeAdapter
 from opserve_schema import budget
 from opserve_schema.model import field_names, lazy
 from opserve_schema.ops.operands import EVERY_KIND, Role, Roles, map_tensors, read_records, settle
+from opserve_schema.showing import with_arguments
 from opserve_schema.tensors.dtypes import DType, Shape
 from opserve_schema.tensors.tensor import Cached, Operand, Sources, read_tensor
 from opserve_schema.tensors.values import Values
@@ -154,9 +154,7 @@ def documented_as(op: Any, function: Function, owner: type | None = None) -> Fun
         for parameter in inspect.signature(op).parameters.values()
     ]
     about = {entry.name: entry.metadata["description"] for entry in dataclasses.fields(op)}
-    lines = [f"{parameter.name}: {about[parameter.name]}" for parameter in parameters]
-    arguments = textwrap.indent("\n".join(lines), "    ")
-    function.__doc__ = f"{inspect.getdoc(op)}\n\nArgs:\n{arguments}"
+    function.__doc__ = with_arguments(op, (parameter.name for parameter in parameters), about)
     function.__name__ = function.__qualname__ = op.name
     if owner:
         function.__qualname__ = f"{owner.__name__}.{op.name}"

@@ -13,6 +13,7 @@ from opserve_schema.ops.arrays import AXIS, OptionalIntegers, resolve_axes, reso
 from opserve_schema.ops.elementwise import broadcast
 from opserve_schema.ops.op import Description, Op, roles_of
 from opserve_schema.ops.operands import FLOATS, NUMBERS, ORDERED, OptionalConverted, Tensor, settle
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.dtypes import BY_NAME, Array, Shape
 from opserve_schema.tensors.tensor import Operand
 
@@ -62,6 +63,8 @@ class Best:
 
     values: Output
     indices: Output
+
+    __repr__ = short_repr()
 
     def __iter__(self) -> Iterator[Array]:
         return iter((self.values, self.indices))

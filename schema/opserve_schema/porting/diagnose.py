@@ -7,6 +7,7 @@ from opserve_schema.model import field, frozen_model
 from opserve_schema.ops.conv import BIAS
 from opserve_schema.ops.op import ContentOp, Description, Op
 from opserve_schema.ops.operands import OptionalUnlike, UnlikeTensor
+from opserve_schema.showing import short_repr
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Diagnosis:
 
     matches: list[Match]
     closest: Closest | None
+
+    __repr__ = short_repr()
 
     def __str__(self) -> str:
         if self.closest:

@@ -18,13 +18,14 @@ from opserve_schema.model import (
 )
 from opserve_schema.ops.conv import ConvAttributes, FilterShape, flops
 from opserve_schema.ops.linear import TransposedAttributes
-from opserve_schema.ops.op import ContentOp
+from opserve_schema.ops.op import ContentOp, Op, roles_of
 from opserve_schema.ops.pool import PoolAttributes, reads
 from opserve_schema.ops.window import Geometry, OptionalPerAxis
 from opserve_schema.porting import notes
 from opserve_schema.porting.conv_layers import ConvLayer
 from opserve_schema.porting.equivalents import Port
 from opserve_schema.porting.pool_layers import PoolLayer
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.dtypes import Shape
 from opserve_schema.tensors.tensor import as_plain, read_shape
 
@@ -49,6 +50,8 @@ class Explanation:
     window: list[int]
     output_size: list[int]
     layers: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    __repr__ = short_repr("output_shape", "pads", "flops")
 
     def __str__(self) -> str:
         return "\n".join([self.text, *(f"note: {note}" for note in self.notes)])
@@ -239,3 +242,24 @@ class ExplainPool(PoolAttributes, Explain):
         return self._explanation(
             f"{self.mode} pool", geometry.output_shape, reads(geometry), details, code, traps
         )
+
+
+_EXPLAINS: dict[str, Any] = {
+    "conv": ExplainConv,
+    "conv_transpose": ExplainConvTranspose,
+    "pool": ExplainPool,
+}
+
+
+def layer_of(op: Op[Any]) -> dict[str, Any] | None:
+    """The op's name, and the fields that would explain its windows, without their defaults."""
+    if op.name not in _EXPLAINS:
+        return None
+    given = op.fields()
+    given |= {f"{name}_shape": given[name].shape for name in roles_of(type(op)) if name in given}
+    return {"op": op.name} | {
+        each.name: given[each.name]
+        for each in dataclasses.fields(_EXPLAINS[op.name])
+        if given.get(each.name, each.default) != each.default
+        and each.name not in ("activation", "algorithm")
+    }

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opserve_schema.model import Output
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors.dtypes import Array
 
 
@@ -47,6 +48,8 @@ class Padded(Rows):
     values: Output
     lengths: Output
 
+    __repr__ = short_repr()
+
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -62,6 +65,8 @@ class Sparse(Rows):
     indices: Output
     values: Output
     dense_shape: Output
+
+    __repr__ = short_repr()
 
     def __len__(self) -> int:
         return max(int(self.dense_shape[0]), 0)
@@ -80,6 +85,8 @@ class Ragged(Rows):
 
     values: Output
     row_splits: list[Output]
+
+    __repr__ = short_repr()
 
     def __len__(self) -> int:
         return len(self.row_splits[0]) - 1

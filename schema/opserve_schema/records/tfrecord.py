@@ -14,6 +14,8 @@ from pydantic import BeforeValidator, Field, PlainValidator
 from opserve_schema.errors import InvalidArgument
 from opserve_schema.model import Flag, field, model, reader
 from opserve_schema.ops.examples import Spec
+from opserve_schema.records.arguments import ABOUT
+from opserve_schema.showing import short_repr
 from opserve_schema.tensors import forms
 from opserve_schema.tensors.tensor import as_whole
 from opserve_schema.tensors.values import read_bytes
@@ -46,13 +48,13 @@ _Number = Annotated[int | float, reader(lambda number: number, float | str)]
 @model
 class ConvertOptions:
     format: Format = field("`records` is a line of base64 for each record.", default="jsonl")
-    features: Sequence[str] | None = field("The keys to keep; all by default.", default=None)
-    offset: _Count = field("Records to skip.", default=0)
-    limit: _Count | None = field("The most records to write.", default=None)
-    salvage: Flag = field("Keep the records before any damage.", default=False)
-    flatten: Flag = field("Scalar and string columns, where the values allow.", default=False)
-    sample: Annotated[float, Field(ge=0, le=1)] = field("The share of records to keep.", default=1)
-    seed: _Count = field("Decides which ones.", default=0)
+    features: Sequence[str] | None = field(ABOUT["features"], default=None)
+    offset: _Count = field(ABOUT["offset"], default=0)
+    limit: _Count | None = field(ABOUT["limit"], default=None)
+    salvage: Flag = field(ABOUT["salvage"], default=False)
+    flatten: Flag = field(ABOUT["flatten"], default=False)
+    sample: Annotated[float, Field(ge=0, le=1)] = field(ABOUT["sample"], default=1)
+    seed: _Count = field(ABOUT["seed"], default=0)
 
     def __post_init__(self) -> None:
         if self.flatten and self.format not in TABLE_FORMATS:
@@ -90,7 +92,8 @@ class TopValue:
 class FeatureStats:
     """Lengths count values: per record, or per step of a feature list.
 
-    `min`, `max`, `mean` and the histogram cover finite values. Counts in `top` are lower bounds.
+    `min`, `max`, `mean` and the histogram cover finite values. Unless `top_is_exact`, the counts
+    in `top` are lower bounds.
     """
 
     dtype: forms.KindName | None
@@ -107,6 +110,9 @@ class FeatureStats:
     min_bytes: int | None = None
     max_bytes: int | None = None
     top: list[TopValue] | None = None
+    top_is_exact: bool | None = None
+
+    __repr__ = short_repr("dtype", "present", "min_length", "max_length")
 
 
 _SPEC_FORM: Any = dict[str, dict[str, forms.FeatureSpec]]
@@ -125,6 +131,8 @@ class Report:
     skipped: list[str]
     dropped_bytes: int
     notes: list[str]
+
+    __repr__ = short_repr("records", "kind", "compression", "notes")
 
 
 def unsharded(name: PathLike) -> str:

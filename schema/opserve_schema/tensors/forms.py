@@ -9,6 +9,7 @@ from opserve_schema import errors
 from opserve_schema.tensors import dtypes
 
 _CLOSED = ConfigDict(extra="forbid")
+_RAW = "Raw bytes, little-endian and row-major"
 
 DTypeName = TypeAliasType(
     "DTypeName", Annotated[str, WithJsonSchema({"type": "string", "enum": list(dtypes.BY_NAME)})]
@@ -25,17 +26,31 @@ class Base64(TypedDict):
 Data = TypeAliasType("Data", float | bool | str | Base64 | list[Any])
 
 
+class _Values(TypedDict):
+    dtype: DTypeName
+    data: NotRequired[Annotated[Data, Field(description="Nested lists, or one flat list.")]]
+    b64: NotRequired[Annotated[str, Field(description=f"{_RAW}, in base64.")]]
+    offset: NotRequired[
+        Annotated[NonNegativeInt, Field(description=f"{_RAW}, so far past the body's JSON.")]
+    ]
+    size: NotRequired[Annotated[NonNegativeInt, Field(description="Bytes, from `offset` on.")]]
+
+
 @with_config(_CLOSED)
-class TensorObject(TypedDict):
+class TensorObject(_Values):
     """Values come as `data`, as `b64`, as `offset` and `size` in a binary body, or by `sha256`."""
 
-    dtype: DTypeName
     shape: NotRequired[list[NonNegativeInt]]
-    data: NotRequired[Data]
-    b64: NotRequired[str]
-    offset: NotRequired[NonNegativeInt]
-    size: NotRequired[NonNegativeInt]
-    sha256: NotRequired[Annotated[str, Field(pattern="^[0-9a-f]{64}$")]]
+    sha256: NotRequired[
+        Annotated[str, Field(pattern="^[0-9a-f]{64}$", description="Of the raw bytes, to cache.")]
+    ]
+
+
+@with_config(_CLOSED)
+class TensorResult(_Values):
+    """It has `data`, unless the request asked for base64 or for a binary reply."""
+
+    shape: list[NonNegativeInt]
 
 
 Reference = TypedDict("Reference", {"from": str})

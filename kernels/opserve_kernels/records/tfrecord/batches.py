@@ -17,6 +17,7 @@ from opserve_kernels.records.tfrecord.read import RecordFiles, groups_by_block
 from opserve_kernels.records.tfrecord.shuffle import Numbered, shuffled
 from opserve_schema.errors import InvalidArgument, brief, within
 from opserve_schema.ops.examples import Batch, ParseExamples
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.tfrecord import warn_of_salvage
 from opserve_schema.tensors.tensor import read_integer, read_integers
 
@@ -76,6 +77,7 @@ class _Share:
                 raise InvalidArgument("cannot be met, since this shard has no records", "steps")
 
 
+@lists_arguments()
 def read_tfrecord(
     files: Files,
     *,
@@ -86,11 +88,12 @@ def read_tfrecord(
     split: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Iterator[bytes]:
-    """Yields each record's bytes. The arguments are those of `read_batches`."""
+    """Yields each record's bytes."""
     share = _Share(find_files(files, split, storage_options), shard, shuffle, buffer_bytes, salvage)
     return (record for block in share.epoch() for record in block.spans.objects())
 
 
+@lists_arguments(features="A spec for each key. A TFDS folder has its own.")
 def read_batches(
     files: Files,
     features: Mapping[str, Any] | None = None,
@@ -108,25 +111,7 @@ def read_batches(
     split: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Iterator[Batch]:
-    """Yields parsed batches, in bounded memory. Only the last may be short.
-
-    Args:
-        files: A path, a glob, a folder, `name@8`, `-`, a URL, an open file, or a list of these.
-        features: A spec for each key. A TFDS folder has its own.
-        feature_lists: Specs for a SequenceExample's feature lists.
-        batch_size: Records in a batch.
-        shard: `(index, count)` reads one of `count` disjoint parts: every count-th file if the
-            files divide evenly, and else every count-th record.
-        drop_remainder: Leave out a short last batch.
-        salvage: Damage ends a file with a warning.
-        shuffle: A seed, for the order of the files and for a buffer of records.
-        buffer_bytes: The size of that buffer.
-        steps: Give exactly so many whole batches. If need be it starts over, and shuffles anew.
-        skip: Leave out the first batches of that same sequence, to resume it.
-        threads: The most that decode images. All CPUs by default.
-        split: Of a TFDS folder.
-        storage_options: For fsspec, such as a bucket's `endpoint_url`.
-    """
+    """Yields parsed batches, in bounded memory. Only the last may be short."""
     found = find_files(files, split, storage_options)
     if features is None and feature_lists is None:
         features = found.spec

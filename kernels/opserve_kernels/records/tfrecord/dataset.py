@@ -23,6 +23,7 @@ from opserve_kernels.records.tfrecord.read import RecordFiles
 from opserve_schema.errors import DataLoss, InvalidArgument
 from opserve_schema.model import lazy
 from opserve_schema.ops.examples import ParseExamples
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.features import Feature, RaggedFeature, VarLenFeature
 from opserve_schema.records.parsed import position
 from opserve_schema.records.tfrecord import PathLike
@@ -31,18 +32,13 @@ _RECORDS_AT_ONCE = 64
 _BYTES_AT_ONCE = 1 << 22  # so that they are still in a cache when they are parsed
 
 
+@lists_arguments(
+    features="A spec for each key. A TFDS folder has its own. With none, a record is bytes."
+)
 class Dataset:
     """A map-style dataset: `len(data)`, and `data[i]` as a dict by key. It pickles.
 
     It keeps 8 bytes for each record and no file open, and checks the CRCs of all that it reads.
-
-    Args:
-        files: As for `read_batches`.
-        features: A spec for each key. A TFDS folder has its own. Without any, a record is bytes.
-        feature_lists: Specs for a SequenceExample's feature lists.
-        cache: A folder, in which compressed files are inflated once.
-        split: Of a TFDS folder.
-        storage_options: For fsspec, such as a bucket's `endpoint_url`.
     """
 
     def __init__(

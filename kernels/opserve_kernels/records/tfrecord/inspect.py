@@ -12,6 +12,7 @@ from opserve_kernels.records.tfrecord.summaries import BytesSummary, Extremes, N
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss, brief
 from opserve_schema.ops.examples import Spec
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.features import SECTIONS
 from opserve_schema.records.tfrecord import FeatureStats, FoundCompression, Report
 
@@ -60,6 +61,7 @@ class _KeySummary:
         return {"type": "ragged", "dtype": dtype}
 
 
+@lists_arguments()
 def inspect_tfrecord(
     files: Files,
     *,
@@ -68,7 +70,7 @@ def inspect_tfrecord(
     split: str | None = None,
     storage_options: StorageOptions = None,
 ) -> Report:
-    """Reads every record once. `progress` is told the size of each read from a file."""
+    """Reads every record once, and returns the keys, their statistics and a spec."""
     found = find_files(files, split, storage_options)
     return inspect_records(RecordFiles(found, salvage, progress), found.spec)
 

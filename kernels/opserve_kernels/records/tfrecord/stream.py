@@ -23,9 +23,7 @@ from opserve_kernels.records.tfrecord.frames import FRAME_BYTES, HEADER_BYTES
 from opserve_schema import budget
 from opserve_schema.errors import DataLoss
 
-_BLOCK_BYTES = (
-    1 << 20
-)  # blocks of twice this are slower, as they leave the cache before they are parsed
+_BLOCK_BYTES = 1 << 20  # twice this is slower, as a block leaves the cache before it is parsed
 
 
 class RecordStream:

@@ -99,15 +99,19 @@ class BytesSummary:
     def __init__(self) -> None:
         self._sizes = Extremes()
         self._counts: Counter[bytes] = Counter()
+        self._has_dropped, self._is_exact = False, True
 
     def add(self, values: Spans) -> None:
         self._sizes.add(values.sizes)
         short = values[values.sizes <= _LONGEST_TOP_VALUE]
         for first in range(0, len(short), _SLICE):
+            self._is_exact = not self._has_dropped  # a dropped value may come again
             self._counts.update(short[first : first + _SLICE].objects().tolist())
             if len(self._counts) > _COUNTERS:
+                self._has_dropped = True
                 self._counts = Counter(dict(self._counts.most_common(_COUNTERS)))
 
     def fields(self) -> dict[str, Any]:
         top = [TopValue(*entry) for entry in self._counts.most_common(_TOP)]
-        return {"min_bytes": self._sizes.least, "max_bytes": self._sizes.most, "top": top}
+        sizes = {"min_bytes": self._sizes.least, "max_bytes": self._sizes.most}
+        return sizes | {"top": top, "top_is_exact": self._is_exact}

@@ -8,10 +8,12 @@ from opserve_kernels.records.files.outputs import output_file
 from opserve_kernels.records.files.remote import StorageOptions
 from opserve_kernels.records.tfrecord.frames import frame
 from opserve_schema.errors import InvalidArgument, not_one_of
+from opserve_schema.records.arguments import lists_arguments
 from opserve_schema.records.tfrecord import Compression, PathLike
 from opserve_schema.tensors.tensor import as_plain
 
 
+@lists_arguments()
 def write_tfrecord(
     path: PathLike,
     records: Iterable[bytes],
@@ -19,7 +21,7 @@ def write_tfrecord(
     compression: Compression | None = None,
     storage_options: StorageOptions = None,
 ) -> int:
-    """Writes `records` and returns their count. By default, .gz and .zlib names are compressed."""
+    """Writes `records` and returns their count. The file appears only on success."""
     chosen = (compression or compression_for(path)).lower()
     if chosen not in get_args(Compression):
         raise not_one_of(compression, get_args(Compression), "compression")
