@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -40,6 +41,23 @@ def test_other_languages_default_clients(server, tmp_path, program, source):
     *rounded, inferred, report = map(json.loads, subprocess.check_output(command).splitlines())
     assert [each["output"]["data"] for each in rounded] == [[7, 9], [0, 2], [2] * 300_000]
     assert (inferred["outputs"][0]["data"], report["records"]) == ([2], 120)
+
+
+def test_a_generated_typescript_client_compiles_strictly_and_runs(serving, tmp_path):
+    def run(command):
+        return subprocess.check_output(command.split(), cwd=tmp_path)
+
+    shutil.copytree(Path(__file__).with_name("typescript"), tmp_path, dirs_exist_ok=True)
+    run("npm ci --ignore-scripts --no-audit --no-fund")
+    run(f"node_modules/.bin/openapi-typescript {serving.url}/openapi.json -o opserve.d.ts")
+    run("node_modules/.bin/tsc --strict --module nodenext --target es2022 main.ts")
+    assert json.loads(run(f"node main.js {serving.url}")) == {
+        "shape": [1, 2, 1],
+        "conv": [[[321], [43]]],
+        "pipeline": {"dtype": "float64", "shape": [3], "data": [0, 2, 3]},
+        "run": [15],
+        "lost": [409, ["0" * 64]],
+    }
 
 
 def test_schemathesis_finds_no_500_and_no_reply_outside_its_schema(serving, tmp_path):

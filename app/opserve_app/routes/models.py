@@ -35,9 +35,8 @@ from opserve_schema.tensors import wire
 from opserve_schema.tensors.dtypes import BYTES
 
 _Work = Callable[[Model, Any, RequestSources], wire.Body]
-_IN_A_FORM = str.maketrans(
-    {'"': "%22", "\r": "%0D", "\n": "%0A"}
-)  # as browsers and curl name a part
+# As browsers and curl name a part.
+_IN_A_FORM = str.maketrans({'"': "%22", "\r": "%0D", "\n": "%0A"})
 
 
 def _served(request: Request) -> Served:

@@ -1,0 +1,87 @@
+"""The Models tab."""
+
+import io
+import shutil
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import opserve_kernels as kernels
+from tests.integration.page.browsing import MARKUP, drop, fits
+from tests.servers import ROOT, Server
+from tests.service.folders import step, typed, write_models
+
+DISC = {"disc.jpg": (ROOT / "examples/disc.jpg").read_bytes()}
+
+
+@pytest.fixture(scope="module")
+def serving(tmp_path_factory):
+    folder = write_models(tmp_path_factory.mktemp("models"))
+    shutil.copytree(ROOT / "examples/models", folder, dirs_exist_ok=True)
+    steps = [
+        step("wide", "conv_transpose", MARKUP, filter=np.ones((3, 1, 1), "f4"), strides=2),
+        step("pooled", "pool", "wide", mode="max", window=3),
+    ]
+    inputs = {MARKUP: typed("float32", 1, None, 1)}
+    kernels.save_pipeline(folder / f"{MARKUP}.json", inputs, steps, {f'"{MARKUP}"': "pooled"})
+    with Server(models=folder) as running:
+        yield running
+
+
+@pytest.fixture
+def card(serving, page):
+    page.goto(f"{serving.url}/#models")
+    return lambda name: page.locator(f'.model[aria-label="{name}"]')
+
+
+def npy(values):
+    np.save(file := io.BytesIO(), np.float32(values))
+    return {"x.npy": file.getvalue()}
+
+
+def test_with_no_models_it_says_how_to_add_one(server, page):
+    page.goto(f"{server.url}/#models")
+    expect(page.get_by_text("opserve serve --models FOLDER")).to_be_visible()
+
+
+def test_a_picture_gives_labels_as_bars_on_a_phone(card, page):
+    page.set_viewport_size({"width": 320, "height": 600})
+    expect(card("classify")).to_contain_text("image bytes[?]")
+    drop(card("classify"), DISC)
+    expect(card("classify").locator(".bars dt")).to_have_text(["disc", "square"])
+    best, second = (bar.evaluate("(bar) => bar.value") for bar in page.locator(".bars meter").all())
+    assert 1 >= best > second >= 0 and fits(page)
+
+
+def test_a_picture_becomes_numbers_and_a_layer_opens_in_the_explorer(card, page):
+    card("shapes").locator("input[type=file]").set_input_files(ROOT / "examples/disc.jpg")
+    expect(card("shapes").locator(".bars dt").first).to_have_text("index 0")
+    layer = card("shapes").locator(".profile tr", has_text="slopes + edges")
+    for shown in ("1×46×46×8", " ms", "%"):
+        expect(layer).to_contain_text(shown)
+    layer.get_by_role("link").click()
+    expect(page.locator("#facts")).to_contain_text("1 × 8 × 46 × 46")
+    page.evaluate("history.back()")
+    expect(layer).to_be_visible()
+
+
+def test_names_stay_text_and_other_layers_open_too(card, page):
+    drop(card(MARKUP), npy([[[1], [2], [np.nan], [4]]]))
+    expect(card(MARKUP).locator(".outputs h3")).to_have_text(f'"{MARKUP}" float32[1, 3, 1]')
+    expect(page.locator("#served img")).to_have_count(0)
+    for name, reading in [("wide", "adds to columns 6 to 8"), ("pooled", "reads columns 6 to 8")]:
+        card(MARKUP).locator(".profile tr", has_text=name).get_by_role("link").first.click()
+        expect(page.locator("#reading")).to_contain_text(reading)
+        page.get_by_role("link", name="Models").click()
+
+
+def test_two_inputs_and_a_wrong_file(card):
+    first, second = (card("pair").locator(".drop").nth(index) for index in (0, 1))
+    drop(first, npy([[5], [7]]))
+    expect(card("pair")).to_contain_text("Waiting for b.")
+    drop(second, DISC)
+    expect(card("pair").locator(".problem")).to_contain_text("send a .npy file")
+    drop(second, npy([[1], [2]]))
+    expect(card("pair").locator(".listed")).to_have_text(["4, 5", "1, 2"])
+    expect(card("pair").locator(".problem")).to_have_count(0)
