@@ -89,6 +89,17 @@ def test_the_service_installs(image, tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_extras_install(image, tmp_path, kind):
+    """After the tests above, which run without them."""
+    run(image / "pip", "uninstall", "--yes", "opserve", "s3fs", "gcsfs", "ray")
+    place = source(kind, "", tmp_path)
+    url = place if kind == "git" else place.as_uri()
+    run(image / "pip", "install", *PINS, f"opserve[s3,gcs,ray] @ {url}")
+    imports = "import gcsfs, s3fs, opserve_kernels.records.tables.ray_source; print('found')"
+    assert run(image / "python", "-c", imports, cwd=tmp_path) == "found\n"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_the_client_installs_alone(server, tmp_path, kind):
     scripts = environment(tmp_path / "venv")
     run(scripts / "pip", "install", *PINS, source(kind, "clients", tmp_path))

@@ -16,7 +16,7 @@ from opserve_schema.ops.functions import FUNCTIONS
 from opserve_schema.ops.table import OPS
 from tests.servers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = [
     pytest.param(language, code, id=f"{page.stem}-{number}")
     for page in PAGES
@@ -29,7 +29,6 @@ BLOCKS = [
 @pytest.mark.parametrize(("language", "code"), BLOCKS)
 def test_a_code_block(showcase, tmp_path, language, code):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    shutil.copy(ROOT / "app/opserve_app/static/sample.tfrecord", tmp_path)
     code = code.replace("localhost:8000", f"127.0.0.1:{showcase.port}")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = [sys.executable, "-c", code] if language == "python" else ["sh", "-ec", code]

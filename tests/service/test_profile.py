@@ -1,0 +1,55 @@
+"""A served model's profile, which the page's Models tab shows."""
+
+import json
+
+import numpy as np
+import pytest
+
+import opserve_kernels as kernels
+from tests.servers import ROOT
+from tests.service.folders import picture
+
+PATH = "/v1/models/shapes:profile"
+
+
+def profile(showcase, files, **options):
+    parts = [("image", ("a.png", file)) for file in files]
+    return showcase.http.post(PATH, files=parts, data={"image_options": json.dumps(options)}).json()
+
+
+@pytest.mark.parametrize(
+    ("options", "red"),
+    [({}, [1, 0, 0]), ({"bgr": True, "scale": 1, "mean": [5], "std": [10]}, [-0.5, -0.5, 25])],
+)
+def test_pictures_become_a_batch_of_the_numbers_that_the_options_say(showcase, options, red):
+    reply = profile(showcase, [picture("red")] * 2, **options)
+    x = np.ones((2, 3, 48, 48), np.float32) * np.float32(red)[:, None, None]
+    expected = kernels.load_model(ROOT / "examples/models/shapes.onnx").run(x)["scores"]
+    np.testing.assert_allclose(reply["outputs"]["scores"]["data"], expected, rtol=1e-4, atol=1e-7)
+    assert "stretched to 48×48, NCHW" in reply["images"]["image"]
+
+
+def test_each_layer_can_be_explained_as_the_file_has_it(showcase):
+    steps = profile(showcase, [picture("red")])["steps"]
+    assert all(step["seconds"] > 0 for step in steps)
+    layers = [step for step in steps if step["layer"]]
+    assert {step["layer"]["op"] for step in layers} == {"conv", "pool"}
+    for step in layers:
+        op = step["layer"].pop("op")
+        explained = showcase.http.post(f"/v1/{op}/explain", json=step["layer"]).json()
+        batch, channels, *size = explained["output_shape"]
+        assert [[batch, *size, channels]] == step["output_shapes"]
+
+
+@pytest.mark.parametrize(
+    ("file", "options", "field"),
+    [
+        (b"no picture", {}, "inputs.image[0]"),
+        (picture("red"), {"std": [0]}, "image_options.std"),
+        (picture("red"), {"size": [8, 8]}, "image_options.size"),
+        (picture("red"), {"maen": [0]}, "image_options.maen"),
+    ],
+    ids=["file", "std", "size", "misspelt"],
+)
+def test_an_error_names_its_field(showcase, file, options, field):
+    assert profile(showcase, [file], **options)["field"] == field
