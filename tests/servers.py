@@ -89,3 +89,12 @@ class Server:
     def __exit__(self, *exception):
         self.http.close()
         self.stop()
+
+
+def python(env, *arguments):
+    """Runs another interpreter to its end, and gives what it printed."""
+    done = subprocess.run(
+        [sys.executable, *arguments], env=os.environ | env, cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout

@@ -1,13 +1,9 @@
 """Runs the tile tests as CPUs with narrower vectors would, and the fuzzer with bounds checks."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from opserve_kernels.codegen.jit import VECTORS
-from tests.servers import ROOT
+from tests.servers import python
 
 SSE = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2"
 NARROWER = {
@@ -15,14 +11,6 @@ NARROWER = {
     "128-bit": {"NUMBA_CPU_NAME": "nehalem", "NUMBA_CPU_FEATURES": SSE},
 }
 CAN_RUN = {"avx512": ["avx2", "128-bit"], "avx2": ["128-bit"]}
-
-
-def python(env, *arguments):
-    done = subprocess.run(
-        [sys.executable, *arguments], env=os.environ | env, cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
-    return done.stdout
 
 
 @pytest.mark.parametrize("name", CAN_RUN.get(VECTORS.name, []))

@@ -6,6 +6,7 @@ from opserve_kernels import calls
 from opserve_kernels.codegen import threads
 from opserve_kernels.planner import arena, plan
 from opserve_kernels.planner.cache import Cache
+from opserve_kernels.records.tfrecord import stream
 from tests.guards import guarded, guarded_empty
 
 
@@ -30,3 +31,17 @@ def three_threads():
     threads.set_size(3)
     yield
     threads.set_size(before)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(data, name="data"):
+        (tmp_path / name).write_bytes(data)
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    monkeypatch.setattr(stream, "_BLOCK_BYTES", 50)

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
-from tests.kernels.test_other_builds import python
 from tests.references import assert_same
+from tests.servers import python
 
 CHECKSUM = (
     "from opserve_kernels.records.tfrecord.frames import checksum; print(checksum(b'a').hex())"

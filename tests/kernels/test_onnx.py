@@ -10,9 +10,9 @@ from onnx.reference import ReferenceEvaluator
 
 import opserve_kernels as kernels
 from opserve_kernels import DataLoss, InvalidArgument, TooLarge
-from tests.kernels.test_other_builds import python
 from tests.onnx_graphs import CLASSIFIER, SEGMENTER, load, model_of, noise
 from tests.references import assert_same
+from tests.servers import python
 
 
 def check(model, loaded, x, names=None):

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.kernels.test_other_builds import python
-from tests.kernels.test_tfrecord import framed, snappy
+from tests.record_files import framed, snappy
+from tests.servers import python
 
 FORK_INSIDE_THE_IMPORT = """
 import os, signal, sys, threading, time, opserve_kernels as kernels

@@ -54,7 +54,9 @@ def button(place, name):
 
 def drop(target, files):
     """`files` maps names to bytes."""
-    target.evaluate(_DROP, [[name, base64.b64encode(data).decode()] for name, data in files.items()])
+    target.evaluate(
+        _DROP, [[name, base64.b64encode(data).decode()] for name, data in files.items()]
+    )
 
 
 def fits(page):

@@ -53,7 +53,12 @@ def test_errors_stand_at_their_field_and_the_address_holds_the_state(server, pag
 @pytest.mark.parametrize(
     ("op", "preset", "shape", "reading"),
     [
-        ("", "Dilated SAME", (1, 8, 8, 16), "reads rows 5 to 9 in steps of 2 and columns 5 to 9 in"),
+        (
+            "",
+            "Dilated SAME",
+            (1, 8, 8, 16),
+            "reads rows 5 to 9 in steps of 2 and columns 5 to 9 in",
+        ),
         ("", "3-D", (1, 3, 4, 4, 16), "reads slices 4 to 6, rows 6 to 8 and columns 6 to 8."),
         ("pool", "PyTorch\u2019s ceil_mode", (1, 4, 4, 4), "Output (3, 3) reads rows 6 to 8"),
         ("conv_transpose", "Gaps between windows", (1, 11, 11, 4), "(3, 3) adds to rows 9 to 10"),
@@ -114,7 +119,9 @@ def test_shapes_as_frameworks_print_them(server, page):
 
 
 def test_a_link_shows_its_own_case_or_says_why_not(server, page):
-    link = f"{server.url}/#conv?input_shape=1,4,10&filter_shape=8,4,3&filter_format=OIW&padding=VALID"
+    link = (
+        f"{server.url}/#conv?input_shape=1,4,10&filter_shape=8,4,3&filter_format=OIW&padding=VALID"
+    )
     page.goto(f"{link}&data_format=NCL")
     expect(page.locator("#facts")).to_contain_text("1 × 8 × 8")
     page.evaluate("(link) => { location.href = link; }", f"{link}&data_format=NXY")

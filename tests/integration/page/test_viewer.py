@@ -25,7 +25,9 @@ def saved(downloads):
     """Waits for so many downloads, and gives their bytes with JSONL before Parquet."""
 
     def whole():
-        files = [file for file in downloads.iterdir() if file.suffix not in (".crdownload", ".part")]
+        files = [
+            file for file in downloads.iterdir() if file.suffix not in (".crdownload", ".part")
+        ]
         return [data for data in (file.read_bytes() for file in files) if data]
 
     def wait(count):
@@ -120,7 +122,9 @@ def test_a_dropped_folder(viewer, browser, tmp_path):
     devtools = viewer.context.new_cdp_session(viewer)
     dragged = {"items": [], "files": [str(tmp_path)], "dragOperationsMask": 1}
     for kind in ("dragEnter", "dragOver", "drop"):
-        devtools.send("Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 200, "data": dragged})
+        devtools.send(
+            "Input.dispatchDragEvent", {"type": kind, "x": 300, "y": 200, "data": dragged}
+        )
     expect(viewer.locator(".problem")).to_contain_text("That is a folder")
 
 

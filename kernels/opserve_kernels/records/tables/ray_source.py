@@ -14,7 +14,7 @@ from ray.data.block import BlockMetadata
 
 from opserve_kernels.records.files.file import File, OpenFile
 from opserve_kernels.records.selection import Selection, keys_named
-from opserve_kernels.records.tables.survey import Survey, merged
+from opserve_kernels.records.tables.survey import Survey, merged, ordered
 from opserve_kernels.records.tables.to_arrow import Layout
 from opserve_kernels.records.tables.types import Types
 from opserve_kernels.records.tfrecord.index import is_compressed, record_offsets
@@ -108,7 +108,11 @@ def read_with_ray(
     counts: Sequence[int | None] = [None] * len(parts)
     if types is None:
         counts, found = zip(*_on_cluster(_survey, parts, options), strict=True)
-        types = _ordered(merged(zip(map(str, parts), found, strict=True)), options.features)
+        asked = options.features or ()
+        types = ordered(merged(zip(map(str, parts), found, strict=True)), keys_named(asked))
+        names = {key.name for key in types}
+        if missing := [name for name in asked if name not in names]:
+            raise InvalidArgument(f"no record has the key {brief(missing[0])}", "features")
     schema = Layout(types, options.flatten).schema
     tasks = [
         ray.data.ReadTask(
@@ -120,11 +124,3 @@ def read_with_ray(
     ]
     source = TFRecords(tasks, sum(part.size or 0 for part in parts))
     return ray.data.read_datasource(source, override_num_blocks=len(tasks))
-
-
-def _ordered(types: Types, features: Sequence[str] | None) -> Types:
-    names = {key.name for key in types}
-    for name in (name for name in features or () if name not in names):
-        raise InvalidArgument(f"no record has the key {brief(name)}", "features")
-    keys = keys_named(features or ())
-    return {key: types[key] for key in keys or sorted(types) if key in types}

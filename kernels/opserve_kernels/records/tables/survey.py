@@ -1,8 +1,9 @@
 """Finds the table that some records make: a type for each key, from all of its values."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opserve_kernels.records.examples.cells import FLOAT_LIST, INT64_LIST, NO_KIND
+from opserve_kernels.records.examples.keys import Key
 from opserve_kernels.records.examples.scan import KIND_NAMES, Columns
 from opserve_kernels.records.selection import Selection
 from opserve_kernels.records.tables.to_arrow import flat_type
@@ -46,15 +47,10 @@ class Survey:
         return news
 
     def types(self) -> Types:
-        """The keys in the order that was asked for, or else sorted."""
         table = self._selection.table
         types = self._types | self._selection.first_types
         types |= {key: found for key, found in self._types.items() if found.dtype}
-        return {
-            key: types[key]
-            for key in (sorted(types) if table.is_open else table.keys)
-            if key in types
-        }
+        return ordered(types, () if table.is_open else table.keys)
 
     def finish(self, batches: Iterable[Columns] = ()) -> Types:
         for columns in batches:
@@ -65,6 +61,11 @@ class Survey:
                 "columns has no rows; convert to jsonl"
             )
         return self.types()
+
+
+def ordered(types: Types, asked: Sequence[Key]) -> Types:
+    """The keys in the order that was asked for, or else sorted."""
+    return {key: types[key] for key in asked or sorted(types) if key in types}
 
 
 def types_of(selection: Selection, widens: bool = False) -> Types:
