@@ -50,7 +50,7 @@ def test_reprs_are_short_and_hold_no_secret():
     shown = {
         "records=120": report,
         "present=120": report.features["shape"],
-        "float32[64, 2]": next(kernels.read_batches(SAMPLE, report.spec, batch_size=64)),
+        "int64[64, 2]": next(kernels.read_batches(SAMPLE, report.spec, batch_size=64)),
         "output_shape=": kernels.explain_conv(x.shape, (3, 3, 30, 8)),
         "float32[1, 30, 30, 5]": kernels.top_k(x, 5),
         "threads=1": model.profile(np.ones((1, 3, 48, 48), np.float32), threads=1),

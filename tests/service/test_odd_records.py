@@ -41,7 +41,7 @@ def test_only_so_many_are_left_out(post, count, kind):
 
 @pytest.mark.parametrize(("distinct", "is_exact"), [(100, True), (3000, False)])
 def test_top_counts_say_whether_they_are_exact(post, distinct, is_exact):
-    records = examples(str(index % distinct) for index in range(9000))
+    records = examples(str(index % distinct) for index in range(70_000))
     stats = post("inspect", records).json()["features"]["v"]
     assert stats["top_is_exact"] is is_exact
-    assert stats["top"][0]["count"] == 9000 // distinct or not is_exact
+    assert stats["top"][0]["count"] == 70_000 // distinct or not is_exact

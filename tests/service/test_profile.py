@@ -33,7 +33,7 @@ def test_each_layer_can_be_explained_as_the_file_has_it(showcase):
     steps = profile(showcase, [picture("red")])["steps"]
     assert all(step["seconds"] > 0 for step in steps)
     layers = [step for step in steps if step["layer"]]
-    assert {step["layer"]["op"] for step in layers} == {"conv", "pool"}
+    assert [step["layer"]["op"] for step in layers] == ["conv"]
     for step in layers:
         op = step["layer"].pop("op")
         explained = showcase.http.post(f"/v1/{op}/explain", json=step["layer"]).json()

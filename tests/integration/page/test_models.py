@@ -4,13 +4,14 @@ import io
 import shutil
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper, numpy_helper
 from playwright.sync_api import expect
 
-import opserve_kernels as kernels
 from tests.integration.page.browsing import MARKUP, drop, fits
 from tests.servers import ROOT, Server
-from tests.service.folders import step, typed, write_models
+from tests.service.folders import write_models
 
 DISC = {"disc.jpg": (ROOT / "examples/disc.jpg").read_bytes()}
 
@@ -19,12 +20,18 @@ DISC = {"disc.jpg": (ROOT / "examples/disc.jpg").read_bytes()}
 def serving(tmp_path_factory):
     folder = write_models(tmp_path_factory.mktemp("models"))
     shutil.copytree(ROOT / "examples/models", folder, dirs_exist_ok=True)
-    steps = [
-        step("wide", "conv_transpose", MARKUP, filter=np.ones((3, 1, 1), "f4"), strides=2),
-        step("pooled", "pool", "wide", mode="max", window=3),
+    nodes = [
+        helper.make_node("ConvTranspose", [MARKUP, "w"], ["wide"], strides=[2]),
+        helper.make_node("MaxPool", ["wide"], [f"pooled {MARKUP}"], kernel_shape=[3], strides=[3]),
     ]
-    inputs = {MARKUP: typed("float32", 1, None, 1)}
-    kernels.save_pipeline(folder / f"{MARKUP}.json", inputs, steps, {f'"{MARKUP}"': "pooled"})
+    x, y = (
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 1, None])
+        for name in (MARKUP, f"pooled {MARKUP}")
+    )
+    w = numpy_helper.from_array(np.ones((1, 1, 3), "f4"), "w")
+    graph = helper.make_graph(nodes, MARKUP, [x], [y], [w])
+    opset = [helper.make_opsetid("", 17)]
+    onnx.save(helper.make_model(graph, opset_imports=opset), folder / f"{MARKUP}.onnx")
     with Server(models=folder) as running:
         yield running
 
@@ -67,8 +74,8 @@ def test_a_picture_becomes_numbers_and_a_layer_opens_in_the_explorer(card, page)
 
 
 def test_names_stay_text_and_other_layers_open_too(card, page):
-    drop(card(MARKUP), npy([[[1], [2], [np.nan], [4]]]))
-    expect(card(MARKUP).locator(".outputs h3")).to_have_text(f'"{MARKUP}" float32[1, 3, 1]')
+    drop(card(MARKUP), npy([[[1, 2, np.nan, 4]]]))
+    expect(card(MARKUP).locator(".outputs h3")).to_have_text(f"pooled {MARKUP} float32[1, 1, 3]")
     expect(page.locator("#served img")).to_have_count(0)
     for name, reading in [("wide", "adds to columns 6 to 8"), ("pooled", "reads columns 6 to 8")]:
         card(MARKUP).locator(".profile tr", has_text=name).get_by_role("link").first.click()

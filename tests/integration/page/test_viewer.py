@@ -130,18 +130,22 @@ def test_a_dropped_folder(viewer, browser, tmp_path):
 
 @pytest.mark.parametrize("name", ["plain", "packed.gz"])
 def test_going_to_a_record_and_unfolding_it(viewer, tmp_path, name):
-    rows = [{"n": n, "id": f"id{n % 3000}"} for n in range(5000)]
+    rows = [{"n": n} for n in range(5000)]
     for row in rows[4321:4325]:
         row |= {"list": list(range(100)), "text": "a   b" + "." * 200 + "end"}
     show(viewer, tmp_path / name, examples(rows))
     expect(viewer.locator("#features tr", has_text="text")).to_contain_text("4 of 5,000")
-    expect(viewer.locator("#features tr", has_text='"id')).to_contain_text("or more")
     go_to(viewer, 4321)
     card = viewer.locator("#records article").first
     assert "a   b" in card.inner_text() and "end" not in card.inner_text()
     button(card, "… 100 values in all").click()
     button(card, "… 208 characters in all").click()
     assert "98, 99" in card.inner_text() and '.end"' in card.inner_text()
+
+
+def test_approximate_counts_say_so(viewer, tmp_path):
+    show(viewer, tmp_path / "a", examples({"id": f"id{n % 3000}"} for n in range(70_000)))
+    expect(viewer.locator("#features tr", has_text='"id')).to_contain_text("or more")
 
 
 def test_a_page_of_large_pictures_sends_only_its_own_records(viewer, tmp_path, rng):
