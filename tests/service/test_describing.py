@@ -54,7 +54,7 @@ def test_reprs_are_short_and_hold_no_secret():
         "output_shape=": kernels.explain_conv(x.shape, (3, 3, 30, 8)),
         "float32[1, 30, 30, 5]": kernels.top_k(x, 5),
         "threads=1": model.profile(np.ones((1, 3, 48, 48), np.float32), threads=1),
-        "shapes": model,
+        "-> scores": model,
         "[1, 30, 30, 30]": kernels.prepare_conv(x),
         "localhost:9": opserve.Client("http://me:secret@localhost:9", api_key="secret"),
     }
