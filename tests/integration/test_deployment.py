@@ -42,7 +42,8 @@ def environment(folder):
 def source(kind, subfolder, tmp_path):
     """A wheel built from the sdist, or the git URL of this checkout."""
     if kind == "git":
-        return f"git+{ROOT.as_uri()}" + (f"#subdirectory={subfolder}" if subfolder else "")
+        url = f"git+file://localhost{ROOT}"  # older pips want a host after "name @"
+        return url + (f"#subdirectory={subfolder}" if subfolder else "")
     run(BIN / "python", "-m", "build", "--outdir", tmp_path / "dist", ROOT / subfolder)
     return next((tmp_path / "dist").glob("*.whl"))
 
