@@ -1,7 +1,7 @@
 """How often bfloat16 changes trained ResNet-18's top class: python -m benchmarks.bfloat16 PHOTOS.
 
 On a CPU without bfloat16 only the last row means anything. It rounds by hand, in every layer but
-the first, and so also in those that the real thing leaves to Winograd in float32.
+the first. The real thing rounds that one too on AMX, and elsewhere leaves some to Winograd.
 """
 
 import sys

@@ -1,7 +1,9 @@
-"""Runs the tile tests as CPUs with narrower vectors would, and the fuzzer with bounds checks."""
+"""Runs the tile tests as other CPUs would, and the fuzzer with bounds checks."""
 
 import pytest
+from numba.core.codegen import get_host_cpu_features
 
+from opserve_kernels.codegen.amx import HAS_AMX
 from opserve_kernels.codegen.jit import VECTORS
 from tests.servers import python
 
@@ -26,6 +28,12 @@ def test_tiles_with_narrower_vectors(name):
         "-qx",
         *(f"tests/kernels/test_{n}.py" for n in ("tiles", "functions", "layers", "integer_conv")),
     )
+
+
+@pytest.mark.skipif(not HAS_AMX, reason="the default tests are then without it")
+def test_bfloat16_without_amx():
+    features = {"NUMBA_CPU_FEATURES": get_host_cpu_features().replace("+amx", "-amx")}
+    python(features, "-m", "pytest", "-qx", "tests/kernels/test_bfloat16.py")
 
 
 def test_the_scanner_and_reader_survive_fuzzing():

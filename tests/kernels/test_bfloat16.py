@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
+from opserve_kernels.codegen import amx
 from opserve_kernels.codegen.bfloat import HAS_BFLOAT
+
+ROUNDS = amx.is_permitted() if amx.HAS_AMX else HAS_BFLOAT
 
 
 def as_the_cpu_takes_it(x):
-    return (x.astype(ml_dtypes.bfloat16) if HAS_BFLOAT else x).astype(np.float64)
+    return (x.astype(ml_dtypes.bfloat16) if ROUNDS else x).astype(np.float64)
 
 
 @pytest.mark.parametrize("op", ["conv", "conv_transpose"])
@@ -31,7 +34,15 @@ def test_matmul_and_what_is_left_unrounded(rng):
     x, w = rng.standard_normal((2, 40, 40), np.float32)
     found = kernels.matmul(x, w, algorithm="bfloat16")
     np.testing.assert_allclose(found, as_the_cpu_takes_it(x) @ as_the_cpu_takes_it(w), atol=1e-4)
-    for a, b in [(x[:, :39], w[:39]), (x, w[:, :3]), (x.astype(float), w.astype(float))]:
+    for a, b in [(x[:, :15], w[:15]), (x, w[:, :3]), (x.astype(float), w.astype(float))]:
         np.testing.assert_array_equal(
             kernels.matmul(a, b, algorithm="bfloat16"), kernels.matmul(a, b)
         )
+
+
+def test_neither_threads_nor_the_batch_change_a_bit(rng):
+    x = rng.standard_normal((3, 30, 31, 48), np.float32)
+    w = rng.standard_normal((3, 2, 48, 200), np.float32)
+    layer = kernels.prepare_conv(w, padding="SAME", algorithm="bfloat16")
+    alone = [layer(sample[None], threads=1) for sample in x]
+    np.testing.assert_array_equal(layer(x, threads=2), np.concatenate(alone))

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import opserve_kernels as kernels
+from opserve_kernels.codegen import amx
 from opserve_kernels.codegen.jit import VECTORS
 from tests import references
 from tests.plans import plans_run
@@ -68,6 +69,17 @@ def test_every_count_of_rows_and_channels_in_a_dense_tile(rng, guard, dtype):
 
 def test_a_reduction_long_enough_to_be_resumed(rng, guard):
     assert check(rng, guard, [3, 4], [3, 3], 1100, 65, paddings=[[1, 1], [1, 0]]) == "Direct"
+
+
+@pytest.mark.skipif(not amx.is_permitted(), reason="needs AMX")
+def test_patches_of_every_kind_of_window_and_block(rng, guard):
+    for _ in range(60):
+        sizes, window, given = random_window(rng, rank := rng.integers(1, 4), 40 // rank**2 + 2)
+        inputs, outputs = rng.choice([16, 17, 31, 32, 33, 48, 49, 70], 2)
+        given |= {"groups": int(rng.choice([1, 1, 3])), "algorithm": "bfloat16"}
+        assert check(rng, guard, sizes, window, inputs, outputs, **given) == "Patches"
+    stem = {"paddings": [[3, 3]] * 2, "strides": [2, 2], "algorithm": "bfloat16"}
+    assert check(rng, guard, [50, 45], [7, 7], 3, 64, **stem) == "Patches"
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (1, 2), (2, 1), (2, 2)])

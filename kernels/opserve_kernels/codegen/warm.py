@@ -22,6 +22,7 @@ _COMMON, _RARE = "common", "rare"
 _RARE_FOLDERS = (
     "opserve_kernels.ops.integer",
     "opserve_kernels.ops.convolution.paired",
+    "opserve_kernels.ops.convolution.patches",
     "opserve_kernels.formats",
     "opserve_kernels.records.tables",
 )

@@ -10,7 +10,7 @@ from opserve_kernels.codegen.jit import VECTORS
 from opserve_kernels.codegen.routine import Trouble
 from opserve_kernels.ops.casting import widened
 from opserve_kernels.ops.channels import KernelForm, with_real_padding
-from opserve_kernels.ops.convolution import depthwise, paired, winograd
+from opserve_kernels.ops.convolution import depthwise, paired, patches, winograd
 from opserve_kernels.ops.convolution.direct import Direct
 from opserve_kernels.ops.convolution.family import Family
 from opserve_kernels.ops.convolution.grouped import Grouped, groups_per_vector
@@ -33,9 +33,12 @@ from opserve_schema.tensors.tensor import Cached, Operand
 def choose(geometry: Geometry, dtype: DType, algorithm: Algorithm) -> type[Family]:
     """The family that keeps the most lanes busy. The batch size has no say."""
     lanes = VECTORS.lanes(dtype)
+    is_thin = geometry.layout.channels_first or pixels_per_vector(geometry, lanes) > 1
+    if algorithm == "bfloat16" and not is_thin and patches.pays_off(geometry, dtype):
+        return patches.Patches
     if algorithm != "direct" and winograd.pays_off(geometry, dtype):
         return winograd.Winograd
-    if geometry.layout.channels_first or pixels_per_vector(geometry, lanes) > 1:
+    if is_thin:
         return Thin
     if algorithm == "bfloat16" and paired.pays_off(geometry, dtype):
         return paired.Paired
@@ -129,7 +132,7 @@ class Tiling(Action):
     @property
     def _skips_zeros(self) -> bool:
         """And so must notice an infinite weight. bfloat16 makes no such promise."""
-        is_exact = not isinstance(self.family, paired.Paired)
+        is_exact = not isinstance(self.family, paired.Paired | patches.Patches)
         return is_exact and self.layer.pads_with_zeros and self.layer.geometry.is_padded
 
     @property

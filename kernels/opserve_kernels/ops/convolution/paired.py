@@ -1,4 +1,4 @@
-"""Dense convolution in bfloat16, at twice the multiplies of float32.
+"""Dense convolution in bfloat16 without AMX, at twice the multiplies of float32.
 
 Two neighbouring input channels share a 32-bit word, and so do their weights. The tile of
 `direct.py` then sees a layer with half the input channels, and only its multiply-add differs.
@@ -7,6 +7,7 @@ Two neighbouring input channels share a 32-bit word, and so do their weights. Th
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from opserve_kernels.codegen.amx import HAS_AMX
 from opserve_kernels.codegen.bfloat import HAS_BFLOAT, Pairs
 from opserve_kernels.codegen.emit import emitted
 from opserve_kernels.codegen.jit import FLOAT32
@@ -18,7 +19,7 @@ from opserve_kernels.ops.moving import reshaped, transposed
 from opserve_kernels.planner.draft import Action, Draft, Step
 from opserve_kernels.planner.program import BYTE_WORK, Program
 from opserve_schema.ops.window import Geometry
-from opserve_schema.tensors.dtypes import DType, ceil_div
+from opserve_schema.tensors.dtypes import DType, Shape, ceil_div
 from opserve_schema.tensors.tensor import Operand
 
 _WORDS_IN_A_TASK = 1 << 13
@@ -30,7 +31,8 @@ def pays_off(geometry: Geometry, dtype: DType) -> bool:
         each // geometry.groups for each in (geometry.in_channels, geometry.out_channels)
     )
     is_wide = inputs % 2 == 0 and min(inputs, outputs) >= _FEWEST_CHANNELS
-    return HAS_BFLOAT and dtype == FLOAT32 and is_wide
+    # A CPU that has AMX multiplies pairs more slowly than it does floats.
+    return HAS_BFLOAT and not HAS_AMX and dtype == FLOAT32 and is_wide
 
 
 @routine(FLOAT32, runs_here=HAS_BFLOAT)
@@ -45,12 +47,17 @@ class Paired(Direct):
         super().__init__(geometry._replace(in_channels=geometry.in_channels // 2), dtype)
 
     def stage(self, draft: Draft, x: Operand) -> Operand:
-        return draft.apply(_Pairing(), [x], (x.size // 2,))
+        return in_pairs(draft, x, (x.size // 2,))
 
     def pack(self, draft: Draft, filter: Operand) -> Operand:
         rows, outputs = self.taps * self.group_in, filter.shape[-1]
         neighbours = transposed(draft, reshaped(draft, filter, (rows, 2, outputs)), (0, 2, 1))
-        return super().pack(draft, draft.apply(_Pairing(), [neighbours], (rows, outputs)))
+        return super().pack(draft, in_pairs(draft, neighbours, (rows, outputs)))
+
+
+def in_pairs(draft: Draft, x: Operand, shape: Shape) -> Operand:
+    """`x` as bfloat16, two to a float."""
+    return draft.apply(_Pairing(), [x], shape)
 
 
 class _PairingJob(NamedTuple):
@@ -71,10 +78,7 @@ class _Pairing(Action):
 @emitted
 def _pair_run(v: Emitter, job: _PairingJob, start: Value, count: Value) -> None:
     """Reads `2 * count` floats, and writes `count` words."""
-    with v.loop(count, v.lanes) as at:
-        source, left = job.floats + (start + at) * 2, (count - at) * 2
-        halves = v.load(source, v.first(left)), v.load(source + v.lanes, v.first(left - v.lanes))
-        v.store(job.words + start + at, Pairs(v).of(*halves), v.first(count - at))
+    Pairs(v).round_runs([(job.floats + start * 2, job.words + start)], count * 2)
 
 
 @routine(FLOAT32, runs_here=HAS_BFLOAT)
