@@ -1,5 +1,6 @@
 """The `opserve` command. Each command imports what it needs, so that the others start at once."""
 
+import atexit
 import gc
 import os
 import signal
@@ -65,6 +66,7 @@ def main() -> None:
     """Exit codes: 1 for a file that is missing or damaged, and 2 for a wrong argument."""
     from opserve_schema.errors import InvalidArgument, OpserveError
 
+    atexit.register(gc.freeze)  # Python would spend half a second collecting Numba's objects
     # As an exit, so that unfinished output is removed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
