@@ -1,6 +1,6 @@
 """How often bfloat16 changes trained ResNet-18's top class: python -m benchmarks.bfloat16 PHOTOS.
 
-On a CPU without bfloat16 only the last row means anything. It rounds by hand, in every layer but
+On a CPU without bfloat16 only the last row means anything. It rounds in NumPy, in every layer but
 the first. The real thing rounds that one too on AMX, and elsewhere leaves some to Winograd.
 """
 
@@ -59,7 +59,7 @@ def network(weights, algorithm, prepare=lambda x: x):
 def main():
     weights = resnet18.load_weights()
     ways = {"bfloat16": network(weights, "bfloat16")} if HAS_BFLOAT else {}
-    ways["rounded by hand"] = network(weights, "direct", rounded)
+    ways["rounded in NumPy"] = network(weights, "direct", rounded)
     pictures = list(crops(sys.argv[1:] or sys.exit(__doc__)))
     exact = np.array(list(map(network(weights, "direct"), pictures)))
     second, best = np.sort(exact)[:, -2:].T
