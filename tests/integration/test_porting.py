@@ -45,23 +45,25 @@ def test_gradients_are_those_of_autograd(rng):
         grad = whole(rng, *found.output_shape)
         ours = vars(kernels.conv_grad(x, grad, w, groups=groups, **attributes)).values()
 
+        # In float32 on AVX2, PyTorch gets the gradient of some strided 1×1 filters wrong.
         tensors = [
-            torch.tensor(each, requires_grad=True) for each in (x, w, np.zeros(w.shape[-1], "f4"))
+            torch.tensor(each, dtype=torch.float64, requires_grad=True)
+            for each in (x, w, np.zeros(w.shape[-1]))
         ]
         padded = torch.nn.functional.pad(tensors[0].movedim(-1, 1), sum(found.pads[::-1], []))  # noqa: RUF017
         conv = getattr(torch, f"conv{len(window)}d")
         y = conv(
             padded,
-            tensors[1].movedim((-1, -2), (0, 1)),
+            tensors[1].movedim((-1, -2), (0, 1)).clone(memory_format=torch.contiguous_format),
             tensors[2],
             found.strides,
             0,
             found.dilations,
             groups,
         )
-        y.backward(torch.tensor(first(grad)))
+        y.backward(torch.tensor(first(grad)).double())
         for mine, tensor in zip(ours, tensors, strict=True):
-            np.testing.assert_array_equal(mine, tensor.grad.numpy(), strict=True)
+            np.testing.assert_array_equal(mine, tensor.grad.float().numpy(), strict=True)
 
         if groups == 1 and len(window) < 3 and 1 in (max(found.strides), max(found.dilations)):
             with tf.GradientTape() as tape:
